@@ -1,0 +1,73 @@
+"""Additions to gallery pages: the ranks and backend that produced each one, and sharp figures that have alt text."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+from sphinx.application import Sphinx
+from sphinx.util.logging import getLogger
+from sphinx_gallery.scrapers import matplotlib_scraper
+
+logger = getLogger(__name__)
+
+
+class Launches(logging.Handler):
+    """Collects what ``shardbook.launch`` logs: for each script, the world sizes that ran on each backend."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_script: dict[str, dict[str, set[int]]] = {}
+        self.current: dict[str, set[int]] = defaultdict(set)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        world_size, backend = record.args
+        self.current[backend].add(world_size)
+
+
+launches = Launches()
+
+
+def start_script(gallery_conf: dict[str, Any], script: str | None) -> None:
+    launches.current = launches.by_script[Path(script or "").stem] = defaultdict(set)
+
+
+def scrape_figures(block: Any, block_vars: dict[str, Any], gallery_conf: dict[str, Any]) -> str:
+    """sphinx-gallery makes alt text from a figure's titles, so a figure must have one."""
+    for figure in map(plt.figure, plt.get_fignums()):
+        titles = [axes.get_title(side) for axes in figure.axes for side in ("left", "center", "right")]
+        if not (figure.get_suptitle() or any(titles)):
+            logger.warning("%s: give each figure a title, which is its alt text", block_vars["src_file"])
+    return matplotlib_scraper(block, block_vars, gallery_conf, dpi=160, bbox_inches="tight")
+
+
+def describe(runs: dict[str, set[int]]) -> str:
+    if not runs:
+        return "in one process, with no process group"
+    phrases = []
+    for backend, sizes in runs.items():
+        *others, last = map(str, sorted(sizes))
+        count = f"{', '.join(others)} and {last}" if others else last
+        ranks = "rank" if sizes == {1} else "ranks"
+        phrases.append(f"on {count} {ranks} with ``{backend}``, on {'GPUs' if 'nccl' in backend else 'the CPU'}")
+    return " and ".join(phrases)
+
+
+def add_note(app: Sphinx, docname: str, source: list[str]) -> None:
+    runs = launches.by_script.get(Path(docname).name)
+    if docname.startswith("gallery/") and runs is not None:
+        note = f"This page was produced {describe(runs)}."
+        if "shardbook.samples" in source[0]:
+            note += " To run it outside a clone, :doc:`get the sample checkpoints </reference/samples>`."
+        footer = ".. _sphx_glr_download_"
+        source[0] = source[0].replace(footer, f".. rst-class:: produced-by\n\n{note}\n\n{footer}", 1)
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    launch_log = logging.getLogger("shardbook.launch")
+    launch_log.setLevel(logging.INFO)
+    launch_log.addHandler(launches)
+    launch_log.propagate = False
+    app.connect("source-read", add_note)
+    return {"parallel_read_safe": True, "parallel_write_safe": True}

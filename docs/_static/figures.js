@@ -1,0 +1,19 @@
+// Enlarge a figure on a click, or on Enter or Space. A click or Escape closes it again.
+for (const image of document.querySelectorAll("article img")) {
+  if (image.closest(".sphx-glr-thumbcontainer, a:not(.image-reference)")) continue;
+  image.classList.add("enlargeable");
+  image.tabIndex = 0;
+  image.setAttribute("role", "button");
+
+  const enlarge = (event) => {
+    event.preventDefault();
+    const dialog = Object.assign(document.createElement("dialog"), { className: "enlarged", ariaLabel: image.alt });
+    dialog.append(Object.assign(new Image(), { src: image.currentSrc, alt: image.alt }));
+    dialog.addEventListener("click", () => dialog.close());
+    dialog.addEventListener("close", () => dialog.remove());
+    document.body.append(dialog);
+    dialog.showModal();
+  };
+  image.addEventListener("click", enlarge);
+  image.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && enlarge(event));
+}
