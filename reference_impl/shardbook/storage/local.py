@@ -1,0 +1,155 @@
+"""Files and folders on a mounted file system."""
+
+import os
+import stat
+from pathlib import Path
+
+from shardbook.errors import CheckpointError, DamagedCheckpointError, describe_os_error
+from shardbook.storage.location import File, Location
+from shardbook.storage.sink import Sink
+
+_MOST_OPEN_FILES = 128
+_open_descriptors: set[int] = set()
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class LocalFile(File):
+    """A file as it was when first seen: one that is replaced later is never mixed with its successor."""
+
+    _descriptor: int | None = None
+
+    def __init__(self, path: Path, status: os.stat_result) -> None:
+        super().__init__(str(path), status.st_size)
+        self._path, self._identity = path.absolute(), _identity(status)
+
+    def _open(self) -> int:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        if _identity(os.fstat(descriptor)) != self._identity:
+            os.close(descriptor)
+            raise CheckpointError(f"{self} changed after the checkpoint was opened. Open it again.")
+        if self._descriptor is None and len(_open_descriptors) < _MOST_OPEN_FILES:
+            _open_descriptors.add(descriptor)
+            self._descriptor = descriptor
+        return descriptor
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if buffer:
+            self.read_rows(offset, 0, len(buffer), buffer)
+
+    def read_rows(self, offset: int, stride: int, row_bytes: int, buffer: memoryview) -> None:
+        try:
+            descriptor = self._open() if self._descriptor is None else self._descriptor
+            try:
+                for start in range(0, len(buffer), row_bytes):
+                    done = os.preadv(descriptor, (buffer[start : start + row_bytes],), offset)
+                    while done < row_bytes:
+                        more = os.preadv(descriptor, (buffer[start + done : start + row_bytes],), offset + done)
+                        if not more:
+                            raise DamagedCheckpointError(f"{self} is cut short: it ends before byte {offset + done:,}.")
+                        done += more
+                    offset += stride
+            finally:
+                if descriptor not in _open_descriptors:
+                    os.close(descriptor)
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self}: {error.strerror}.") from error
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_descriptor": None}
+
+    def __del__(self) -> None:
+        if self._descriptor is not None and _open_descriptors:
+            _open_descriptors.discard(self._descriptor)
+            os.close(self._descriptor)
+
+
+class LocalSink(Sink):
+    """A new file, synced to the disk when it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self._file = open(path, "wb", buffering=64 << 10)  # noqa: SIM115 (closed by _finish or _abandon)
+
+    def _append(self, data: memoryview) -> None:
+        self._file.write(data)
+
+    def _patch(self, offset: int, data: bytes) -> None:
+        self._file.flush()
+        os.pwrite(self._file.fileno(), data, offset)
+
+    def _finish(self) -> None:
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+
+    def _abandon(self) -> None:
+        self._file.raw.close()
+
+
+class LocalLocation(Location):
+    """A path on this machine."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self.path))
+
+    @property
+    def parent(self) -> "LocalLocation":
+        named = self.path.name not in ("", "..")
+        return LocalLocation(self.path.parent if named else self.path.resolve().parent)
+
+    def _child(self, name: str) -> "LocalLocation":
+        return LocalLocation(self.path / name)
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
+
+    def is_dir(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self.path))
+        except OSError as error:
+            raise CheckpointError(f"Cannot list {describe_os_error(error)}.") from error
+
+    def file(self) -> File:
+        try:
+            status = os.stat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedCheckpointError(f"{self} is missing.") from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {describe_os_error(error)}.") from error
+        if not stat.S_ISREG(status.st_mode):
+            raise DamagedCheckpointError(f"{self} should be a regular file, and is not.")
+        return LocalFile(self.path, status)
+
+    def create(self) -> Sink:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return LocalSink(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def replaced_path(path: Path) -> Path:
+    """Where the old checkpoint waits between the two renames of an overwrite, if the two cannot be exchanged."""
+    return path.parent / f".{path.name}.replaced"
+
+
+def see_through_overwrite(location: Location) -> Location:
+    """The old checkpoint, if its overwrite was killed between the two renames; otherwise `location`."""
+    if isinstance(location, LocalLocation) and not location.exists():
+        waiting = LocalLocation(replaced_path(Path(os.path.realpath(location.path))))
+        if waiting.exists():
+            return waiting
+    return location

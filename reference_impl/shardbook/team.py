@@ -1,0 +1,155 @@
+"""The ranks that share a job, and the one way they talk: report to the leader, and get its reply."""
+
+import contextlib
+import datetime
+import pickle
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardbook.errors import CheckpointError, DamagedCheckpointError, describe_os_error
+from shardbook.geometry import balance
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Failure(NamedTuple):
+    message: str
+    damaged: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        if isinstance(error, OSError):
+            return cls(describe_os_error(error), False)
+        message = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        return cls(message, isinstance(error, DamagedCheckpointError))
+
+
+class Team:
+    """The ranks of a process group, or one process alone. Rank 0 leads.
+
+    Every method is built on `exchange`, and a failure travels in place of a report. So wherever one rank fails
+    inside `together`, the others learn of it at their next step: all raise, and none waits for ever.
+    """
+
+    def __init__(self, group: Any = None, device: str = "cpu") -> None:
+        self._group, self._device = group, device
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+
+    @classmethod
+    def current(cls, group: Any = None) -> "Team":
+        """The ranks of `group` or of the default process group, or this process alone if there is none."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls()
+        group = dist.group.WORLD if group is None else group
+        return cls(group, "cuda" if dist.get_backend(group) == "nccl" else "cpu")
+
+    def for_background(self) -> "Team":
+        """The same ranks on a connection of their own. Collective.
+
+        A thread can use it while training uses the first, and after ``destroy_process_group``.
+        """
+        if self.size == 1:
+            return Team()
+        name = self.from_leader(lambda: f"shardbook/{secrets.token_hex(8)}")
+        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        return Team(dist.ProcessGroupGloo(store, self.rank, self.size, datetime.timedelta(hours=2)))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> R:
+        """Send `report` to the leader, where `decide` turns all the reports into one reply for each rank."""
+        if self.size == 1:
+            return decide([report])[0]
+        return self._exchange(report, decide, None)
+
+    def agree(self, report: T, decide: Callable[[list[T]], R]) -> R:
+        """As `exchange`, with the same reply for all."""
+        return self.exchange(report, lambda reports: [decide(reports)] * self.size)
+
+    def from_leader(self, work: Callable[[], R]) -> R:
+        """Run `work` on the leader once every rank has arrived, and give all of them its result."""
+        return self.agree(None, lambda _: work())
+
+    def share(self, jobs: Sequence[T], size: Callable[[T], int]) -> list[T]:
+        """This rank's part of a list that every rank has, balanced by `size`. Nothing is sent."""
+        if self.size == 1:
+            return list(jobs)
+        workers = balance([size(job) for job in jobs], [range(self.size)] * len(jobs))
+        return [job for job, worker in zip(jobs, workers, strict=True) if worker == self.rank]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Leave the block on all ranks or, if it fails on any, raise on all."""
+        try:
+            yield
+            self.from_leader(lambda: None)
+        except Exception as error:
+            if self.size > 1 and not hasattr(error, "known_to_all_ranks"):
+                self._exchange(_Failure.of(error), list, error)
+            if isinstance(error, OSError):
+                raise CheckpointError(describe_os_error(error)) from error
+            raise
+
+    def _exchange(self, report: Any, decide: Callable[[list[Any]], Sequence[Any]], cause: Exception | None) -> Any:
+        reports = self._gather(pickle.dumps(report, pickle.HIGHEST_PROTOCOL))
+        replies: Sequence[Any] = []
+        if self.leads:
+            failed = [rank for rank, each in enumerate(reports) if isinstance(each, _Failure)]
+            if failed:
+                first = reports[failed[0]]
+                blame = "" if len(failed) == self.size else f"On rank {failed[0]}: "
+                replies = [first._replace(message=blame + first.message)] * self.size
+            else:
+                try:
+                    replies = decide(reports)
+                except Exception as error:
+                    replies, cause = [_Failure.of(error)] * self.size, error
+        reply = self._scatter([pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in replies])
+        if isinstance(reply, _Failure):
+            raise _known_to_all(
+                (DamagedCheckpointError if reply.damaged else CheckpointError)(reply.message)
+            ) from cause
+        return reply
+
+    def _gather(self, message: bytes) -> list[Any]:
+        sent = self._padded(message, self._longest(len(message)))
+        received = [torch.empty_like(sent) for _ in range(self.size)] if self.leads else []
+        self._run(self._group.gather, [received] if self.leads else [], [sent], dist.GatherOptions())
+        return [pickle.loads(each.cpu().numpy().data) for each in received]
+
+    def _scatter(self, messages: list[bytes]) -> Any:
+        length = self._longest(max(map(len, messages), default=0))
+        received = torch.empty(length, dtype=torch.uint8, device=self._device)
+        sent = [[self._padded(message, length) for message in messages]] if self.leads else []
+        self._run(self._group.scatter, [received], sent, dist.ScatterOptions())
+        return pickle.loads(received.cpu().numpy().data)
+
+    def _longest(self, length: int) -> int:
+        longest, options = torch.tensor([length], device=self._device), dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._run(self._group.allreduce, [longest], options)
+        return int(longest)
+
+    def _padded(self, message: bytes, length: int) -> torch.Tensor:
+        # A pickle knows where it ends, so the padding needs no removing.
+        return torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8).to(self._device)
+
+    def _run(self, collective: Callable[..., Any], *args: Any) -> None:
+        try:
+            if work := collective(*args):
+                work.wait()
+        except RuntimeError as error:
+            raise _known_to_all(CheckpointError(f"Lost contact with another rank: {error}")) from error
+
+
+def _known_to_all(error: CheckpointError) -> CheckpointError:
+    error.known_to_all_ranks = True  # type: ignore[attr-defined]
+    return error
