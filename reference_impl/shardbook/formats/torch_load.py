@@ -1,0 +1,167 @@
+"""Read what ``torch.save`` wrote, in its zip form or the older one, without running any of it."""
+
+import io
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+
+from shardbook import limits
+from shardbook.checkpoint import SavedObject
+from shardbook.errors import CheckpointError, parsing
+from shardbook.storage.location import File, MemoryFile
+from shardbook.storage.record import Record
+from shardbook.storage.unpickle import Placeholder, Unpickler
+from shardbook.storage.zip import MAGIC, ZipReader
+from shardbook.tensors import StoredTensor, bytes_of, checked_shape
+
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+STORAGE_DTYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
+}
+
+
+def is_torch_file(file: File) -> bool:
+    """Whether the file starts as ``torch.save`` starts one."""
+    head = file.head(32)
+    return head.startswith(MAGIC) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head)
+
+
+def torch_load(file: File, lazy: bool = False, verify: bool = True) -> Any:
+    """The saved object, with its tensors on the CPU and foreign objects as placeholders.
+
+    With `lazy`, tensors are `StoredTensor` and their data is not read; tied ones are one object.
+    """
+    with parsing(file, "a torch.save file"):
+        if not is_torch_file(file):
+            file.refuse_lfs_pointer()
+            raise ValueError("it does not start like one")
+        return _Loader(file, lazy, verify).load()
+
+
+def saved_object(file: File, in_list: bool = False) -> SavedObject:
+    """The object in `file`, to be read later."""
+
+    def load() -> Any:
+        with parsing(file, "a sharded object"):
+            (value,) = torch_load(file) if in_list else [torch_load(file)]
+            return value
+
+    return SavedObject(file, load, in_list)
+
+
+@dataclass
+class _Storage:
+    record: Record
+    dtype: torch.dtype
+    memory: torch.Tensor | None
+
+
+class _Loader:
+    def __init__(self, file: File, lazy: bool, verify: bool) -> None:
+        self._file, self._lazy, self._verify = file, lazy, verify
+        self._zip = ZipReader(file) if file.head(4) == MAGIC else None
+        self._storages: dict[str, _Storage] = {}
+        self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
+        self._stored_bytes = 0
+
+    def load(self) -> Any:
+        if self._zip is None:
+            return self._load_legacy()
+        if "byteorder" in self._zip.entries and self._zip.record("byteorder").read_bytes() != b"little":
+            raise CheckpointError(f"{self._file} was saved on a big-endian machine, which is not supported.")
+        pickled = self._zip.record("data.pkl")
+        limits.enforce(f"The size of the pickle in {self._file}", pickled.length, limits.PICKLE_BYTES)
+        return self._unpickle(io.BytesIO(pickled.read_bytes()))
+
+    def _load_legacy(self) -> Any:
+        """Five pickles (magic, version, platform, the object, its storages' keys), then each storage."""
+        stream = self._file.stream()
+        _, _, _, value, keys = (self._unpickle(stream) for _ in range(5))
+        if sorted(keys) != sorted(self._storages):
+            raise ValueError("its storages are not the ones that it lists")
+        position = stream.tell()
+        for key in keys:
+            storage = self._storages[key]
+            elements = int.from_bytes(self._file.read_bytes(position, 8), "little")
+            if elements * storage.dtype.itemsize != storage.record.length:
+                raise ValueError(f"storage {key} has the wrong length")
+            storage.record.offset = position + 8
+            position += 8 + storage.record.length
+            self._file.require(0, position)
+            if storage.memory is not None:
+                storage.record.read_into(0, bytes_of(storage.memory))
+        return value
+
+    def _unpickle(self, stream: IO[bytes]) -> Any:
+        functions = {
+            "torch._utils._rebuild_tensor": self._tensor,
+            "torch._utils._rebuild_tensor_v2": self._tensor_v2,
+            "torch._utils._rebuild_tensor_v3": self._tensor_v3,
+            "torch._utils._rebuild_parameter": self._parameter,
+            "torch._utils._rebuild_parameter_with_state": self._parameter,
+            "torch._tensor._rebuild_from_type_v2": self._tensor_with_attributes,
+        }
+        machine = Unpickler(stream, self._file, functions)  # type: ignore[arg-type]
+        machine.persistent_load = self._storage  # type: ignore[method-assign, assignment]
+        return machine.load()
+
+    def _storage(self, reference: tuple[Any, ...]) -> _Storage:
+        _, kind, key, _device, elements, *view = reference
+        if any(view):
+            raise CheckpointError(f"{self._file} holds storage views, which PyTorch stopped writing in version 0.4.")
+        if key not in self._storages:
+            dtype = torch.uint8 if kind.qualname == "UntypedStorage" else STORAGE_DTYPES[kind.qualname]
+            if self._zip is None:  # its offset is known only once the pickles have ended
+                record = Record(self._file, 0, checked_shape([elements], self._file)[0] * dtype.itemsize, None, key)
+            else:
+                record = self._zip.record(f"data/{key}")
+            if not self._verify:
+                record.crc = None
+            if not isinstance(record.file, MemoryFile):
+                self._stored_bytes += record.length
+                self._file.require(0, self._stored_bytes, "its tensors")
+            memory = None if self._lazy else torch.empty(record.length, dtype=torch.uint8, device="cpu")
+            if memory is not None and self._zip is not None:
+                record.read_into(0, bytes_of(memory))
+            self._storages[key] = _Storage(record, dtype, memory)
+        return self._storages[key]
+
+    def _tensor(self, storage: _Storage, start: int, shape: Any, strides: Any, dtype: Any = None) -> Any:
+        what = f"A tensor in {self._file}"
+        shape, dtype = checked_shape(shape, what), dtype or storage.dtype
+        if type(start) is not int or len(strides) != len(shape) or not all(type(each) is int for each in strides):
+            raise ValueError("a tensor has impossible strides")
+        stored = StoredTensor(storage.record, shape, dtype, start, tuple(strides))
+        if storage.memory is None:
+            return self._tensors.setdefault((id(storage), start, shape, stored.strides, dtype), stored)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage.memory.untyped_storage(), start, shape, strides)
+
+    def _tensor_v2(self, storage: _Storage, start: int, shape: Any, strides: Any, *rest: Any) -> Any:
+        return self._tensor_v3(storage, start, shape, strides, *rest[:2], None, *rest[2:])
+
+    def _tensor_v3(self, storage: _Storage, start: int, shape: Any, strides: Any, *rest: Any) -> Any:
+        _requires_grad, _hooks, dtype, *flags = rest
+        if any(flags):
+            raise CheckpointError(f"{self._file} holds a lazily negated or conjugated tensor, which is not supported.")
+        return self._tensor(storage, start, shape, strides, dtype)
+
+    def _parameter(self, data: Any, requires_grad: bool, *_: Any) -> Any:
+        return torch.nn.Parameter(data, requires_grad) if isinstance(data, torch.Tensor) else data
+
+    def _tensor_with_attributes(self, rebuild: Any, _kind: Any, args: tuple[Any, ...], _attributes: Any) -> Any:
+        known = {"_rebuild_tensor_v2": self._tensor_v2, "_rebuild_tensor_v3": self._tensor_v3}
+        if isinstance(rebuild, Placeholder) and rebuild.qualname in known:
+            return known[rebuild.qualname](*args)
+        return NotImplemented

@@ -1,0 +1,416 @@
+"""Lazy tensors: a shape, a dtype, and a way to read any box.
+
+A format builds them from byte ranges. A tool slices, joins or computes on them. Nothing is read until a writer
+asks for a block, so memory does not depend on the size of the model.
+"""
+
+import ctypes
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardbook import limits
+from shardbook.errors import CheckpointError, DamagedCheckpointError
+from shardbook.geometry import Box, Shape, find_flaw, flat_range_boxes, row_major_strides, span
+from shardbook.storage.record import Record
+
+BLOCK_BYTES = 4 << 20
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """``bfloat16`` for ``torch.bfloat16``."""
+    return str(dtype).removeprefix("torch.")
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are its bytes, in order, in host memory."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a tensor that `is_plain_memory`, shared and writable."""
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")
+
+
+def checked_shape(shape: Iterable[Any], what: object) -> Shape:
+    """A shape taken from a file, refused unless it is made of sensible whole numbers."""
+    shape = tuple(shape)
+    if len(shape) > limits.TENSOR_AXES or not all(type(length) is int and length >= 0 for length in shape):
+        raise DamagedCheckpointError(f"{what} has an impossible shape, or more than {limits.TENSOR_AXES} axes.")
+    if (elements := math.prod(shape) or math.prod(filter(None, shape))) > limits.TENSOR_ELEMENTS:
+        limits.enforce(f"The number of elements in {what}", elements, limits.TENSOR_ELEMENTS)
+    return shape
+
+
+class LazyTensor(ABC):
+    """A tensor that stays in its files until it is read."""
+
+    shape: Shape
+    dtype: torch.dtype
+    #: The lazy tensors that this one reads from.
+    sources: Sequence["LazyTensor"] = ()
+    #: The bytes behind this very tensor, if it has any.
+    record: Record | None = None
+
+    @abstractmethod
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        """Copy a non-empty `box` into `out`, which has its shape and any dtype, device and strides.
+
+        A CRC that the read does not cover stays open until `finish_checks`. With `sparse`, the gaps between
+        rows are skipped rather than read and hashed.
+        """
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def boxes(self) -> list[Box]:
+        """The pieces that the tensor is stored in."""
+        return [Box.whole(self.shape)]
+
+    def read(self) -> torch.Tensor:
+        """Read the whole tensor, and check every CRC behind it."""
+        values = self.read_box(Box.whole(self.shape))
+        finish_checks([self])
+        return values
+
+    def read_box(self, box: Box, sparse: bool = False) -> torch.Tensor:
+        """As `read_into`, into a new tensor."""
+        try:
+            out = torch.empty(box.shape, dtype=self.dtype, device="cpu")
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"A tensor of shape {box.shape} does not fit in memory. Read it in slices."
+            ) from error
+        if box.numel:
+            self.read_into(box, out, sparse)
+        return out
+
+    def blocks(self, block_bytes: int = BLOCK_BYTES) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Stream the tensor in row-major order. Each block reuses the memory of the one before."""
+        elements = max(1, block_bytes // self.dtype.itemsize)
+        buffer = torch.empty(min(elements, self.numel), dtype=self.dtype, device="cpu")
+        for box in Box.whole(self.shape).blocks(elements):
+            block = buffer[: box.numel].view(box.shape)
+            self.read_into(box, block)
+            yield box, block
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """Read just a part, chosen by integers, slices and ``...``. Only chunks read whole have their CRC checked."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+        rest = items[at + 1 :]
+        if at + len(rest) > self.ndim:
+            raise IndexError(f"Too many indices for a tensor of shape {self.shape}.")
+        items = [*items[:at], *[slice(None)] * (self.ndim - at - len(rest)), *rest]
+        offset, shape = [], []
+        pick: list[int | slice] = []
+        for item, length in zip(items, self.shape, strict=True):
+            if not isinstance(item, slice) and not -length <= operator.index(item) < length:
+                raise IndexError(f"Index {item} is outside an axis of length {length}.")
+            chosen = range(length)[item] if isinstance(item, slice) else range(item % length, item % length + 1)
+            if chosen.step < 0:
+                raise IndexError("A slice's step must be positive.")
+            offset.append(chosen.start)
+            shape.append(chosen[-1] + 1 - chosen.start if chosen else 0)
+            pick.append(slice(None, None, chosen.step) if isinstance(item, slice) else 0)
+        return self.read_box(Box(tuple(offset), tuple(shape)), sparse=True)[tuple(pick)]
+
+    def window(self, box: Box) -> "LazyTensor":
+        """A box of this tensor, still lazy, like all the methods below."""
+        if not box.fits(self.shape):
+            raise CheckpointError(f"The region {box} lies outside a tensor of shape {self.shape}.")
+        return self if box.shape == self.shape else _View(self, box.shape, range(self.ndim), box.offset)
+
+    def narrow(self, axis: int, start: int, length: int) -> "LazyTensor":
+        offset, shape = [0] * self.ndim, list(self.shape)
+        offset[axis], shape[axis] = start, length
+        return self.window(Box(tuple(offset), tuple(shape)))
+
+    def split(self, axis: int, parts: int) -> list["LazyTensor"]:
+        """Equal parts along an axis."""
+        length, rest = divmod(self.shape[axis], parts)
+        if rest:
+            raise CheckpointError(f"Axis {axis} of shape {self.shape} does not divide into {parts} equal parts.")
+        return [self.narrow(axis, part * length, length) for part in range(parts)]
+
+    def select(self, axis: int, index: int) -> "LazyTensor":
+        return self.narrow(axis, index, 1).permute(*(a for a in range(self.ndim) if a != axis % self.ndim))
+
+    def unsqueeze(self, axis: int) -> "LazyTensor":
+        return self.permute(*range(axis), None, *range(axis, self.ndim))
+
+    def permute(self, *axes: int | None) -> "LazyTensor":
+        """Reorder the axes. None adds an axis of length 1, and an axis of length 1 may be left out."""
+        return _View(self, tuple(1 if axis is None else self.shape[axis] for axis in axes), axes, (0,) * self.ndim)
+
+    def reshape(self, shape: Sequence[int]) -> "LazyTensor":
+        if math.prod(shape) != self.numel:
+            raise CheckpointError(f"A tensor of shape {self.shape} cannot take the shape {tuple(shape)}.")
+        return self if tuple(shape) == self.shape else _Reshaped(self, tuple(shape))
+
+    def to(self, dtype: torch.dtype) -> "LazyTensor":
+        if dtype == self.dtype:
+            return self
+        return Computed(self.shape, dtype, lambda box: self.read_box(box).to(dtype), [self])
+
+    def __repr__(self) -> str:
+        return f"<tensor {dtype_name(self.dtype)} {list(self.shape)}>"
+
+
+def records_of(tensors: Iterable[LazyTensor]) -> Iterator[Record]:
+    """The records behind `tensors`, each once. A format that finds its records on first read gives those so far."""
+    seen: set[int] = set()
+    pending = list(tensors)
+    while pending:
+        tensor = pending.pop()
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            pending += tensor.sources
+            if tensor.record is not None and id(tensor.record) not in seen:
+                seen.add(id(tensor.record))
+                yield tensor.record
+
+
+def finish_checks(tensors: Iterable[LazyTensor]) -> None:
+    """Check the CRC of every record that reads of `tensors` have touched but not covered."""
+    for record in records_of(tensors):
+        if record.touched:
+            record.finish()
+
+
+class _Strided(LazyTensor):
+    """Elements laid out in a flat sequence, at an offset and with strides."""
+
+    start: int
+    strides: Shape
+    _block_bytes = BLOCK_BYTES
+
+    @abstractmethod
+    def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
+        """Fill the plain memory of `out` with consecutive elements."""
+
+    def _first(self, box: Box) -> int:
+        return self.start + sum(map(operator.mul, box.offset, self.strides))
+
+    def _is_run(self, shape: Shape) -> bool:
+        expected = 1
+        for length, stride in zip(reversed(shape), reversed(self.strides), strict=True):
+            if length > 1 and stride != expected:
+                return False
+            expected *= length
+        return True
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        if out.dtype == self.dtype and is_plain_memory(out) and self._is_run(box.shape):
+            self._read_flat(self._first(box), out, sparse)
+            return
+        # Pass through a small buffer, in the order of the file even if the tensor was saved transposed.
+        order = sorted(range(self.ndim), key=lambda axis: -self.strides[axis])
+        strides = [self.strides[axis] for axis in order]
+        first, out = self._first(box), out.permute(order)
+        elements = max(1, (self._block_bytes if out.is_cpu else 8 * BLOCK_BYTES) // self.dtype.itemsize)
+        buffer = torch.empty(min(elements, span(out.shape, strides)), dtype=self.dtype, device="cpu")
+        for block in Box.whole(out.shape).blocks(elements, strides):
+            flat = buffer[: span(block.shape, strides)]
+            self._read_flat(first + sum(map(operator.mul, block.offset, strides)), flat, sparse)
+            out[block.slices].copy_(flat.as_strided(block.shape, strides))
+
+
+class StoredTensor(_Strided):
+    """A tensor whose little-endian bytes lie in one record. `start` and `strides` count elements."""
+
+    record: Record
+
+    def __init__(
+        self, record: Record, shape: Shape, dtype: torch.dtype, start: int = 0, strides: Shape | None = None
+    ) -> None:
+        self.record, self.shape, self.dtype, self.start = record, shape, dtype, start
+        self.strides = row_major_strides(shape) if strides is None else strides
+        self._block_bytes = record.file.block_bytes
+        if 0 not in shape:
+            needed = (start + span(shape, self.strides)) * dtype.itemsize
+            if needed > record.length or start < 0 or min(self.strides, default=0) < 0:
+                raise DamagedCheckpointError(
+                    f"{record.file} is damaged: {record.name!r} of shape {shape} needs {needed:,} bytes, "
+                    f"but {record.length:,} are stored."
+                )
+            # Stride 0 lets a few stored bytes stand for any number of elements.
+            limits.enforce(f"The expanded size of a tensor in {record.file}", self.nbytes, max(needed, 1 << 28))
+
+    def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
+        self.record.read_into(start * self.dtype.itemsize, bytes_of(out))
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        if not (sparse and box.shape != self.shape and self._read_rows(box, out)):
+            super().read_into(box, out)
+
+    def _read_rows(self, box: Box, out: torch.Tensor) -> bool:
+        """Read a block of columns row by row, if the gaps between its rows are wide enough to repay that."""
+        if self.ndim < 2 or self.strides[-1] != 1:
+            return False
+        size = self.dtype.itemsize
+        row_bytes, stride = box.shape[-1] * size, self.strides[-2] * size
+        if stride - row_bytes < self.record.file.seek_bytes:
+            return False
+        rows = max(1, min(box.shape[-2], BLOCK_BYTES // row_bytes))
+        for block in box.blocks(rows * box.shape[-1]):
+            part = out[block.relative_to(box).slices]
+            direct = part.dtype == self.dtype and is_plain_memory(part)
+            buffer = part if direct else torch.empty(block.shape, dtype=self.dtype, device="cpu")
+            self.record.read_rows(self._first(block) * size, stride, row_bytes, bytes_of(buffer))
+            if not direct:
+                part.copy_(buffer)
+        return True
+
+
+class _Reshaped(_Strided):
+    def __init__(self, source: LazyTensor, shape: Shape) -> None:
+        self.sources, self.shape, self.dtype = [source], shape, source.dtype
+        self.start, self.strides = 0, row_major_strides(shape)
+
+    def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
+        for box, part in flat_views(self.sources[0].shape, start, out.view(-1)):
+            self.sources[0].read_into(box, part, sparse)
+
+
+def flat_views(shape: Shape, start: int, flat: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
+    """Given `flat`, the elements of a tensor of `shape` from `start` on, its boxes and a view for each."""
+    boxes = flat_range_boxes(shape, start, start + flat.numel())
+    parts = flat.split([box.numel for box in boxes]) if boxes else ()
+    return [(box, part.view(box.shape)) for box, part in zip(boxes, parts, strict=True)]
+
+
+class _View(LazyTensor):
+    """Each axis is an axis of the source, or new; `origin` is the corner in the source."""
+
+    def __init__(self, source: LazyTensor, shape: Shape, axes: Iterable[int | None], origin: Shape) -> None:
+        self.sources, self.shape, self.dtype = [source], shape, source.dtype
+        self._axes, self._origin = tuple(axes), origin
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        offset, shape, strides = list(self._origin), [1] * len(self._origin), [1] * len(self._origin)
+        for axis, start, length, stride in zip(self._axes, box.offset, box.shape, out.stride(), strict=True):
+            if axis is not None:
+                offset[axis], shape[axis], strides[axis] = offset[axis] + start, length, stride
+        self.sources[0].read_into(Box(tuple(offset), tuple(shape)), out.as_strided(shape, strides), sparse)
+
+
+class Computed(LazyTensor):
+    """A tensor whose boxes come from a function. Name the `sources` it reads, so that their CRCs get checked."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        compute: Callable[[Box], torch.Tensor],
+        sources: Sequence[LazyTensor] = (),
+    ) -> None:
+        self.shape, self.dtype, self._compute, self.sources = tuple(shape), dtype, compute, sources
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        for block in box.blocks(BLOCK_BYTES):
+            out[block.relative_to(box).slices].copy_(self._compute(block))
+
+
+def in_memory(values: torch.Tensor) -> LazyTensor:
+    """A real tensor, in the place of a lazy one."""
+    values = values.detach()
+    return Computed(tuple(values.shape), values.dtype, lambda box: values[box.slices])
+
+
+def zeros(shape: Shape, dtype: torch.dtype) -> LazyTensor:
+    return Computed(shape, dtype, lambda box: torch.zeros((), dtype=dtype).expand(box.shape))
+
+
+class Tile(NamedTuple):
+    """A lazy tensor, and the box it fills in a larger one."""
+
+    box: Box
+    tensor: LazyTensor
+
+
+class Mosaic(LazyTensor):
+    """A tensor made of tiles that cover it exactly once. `name` is for the message if they do not."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, tiles: Iterable[Tile], name: str = "a tensor") -> None:
+        self.shape, self.dtype = shape, dtype
+        self.tiles = [tile for tile in tiles if 0 not in tile.box.shape]
+        self.sources = [tile.tensor for tile in self.tiles]
+        for box, tensor in self.tiles:
+            if tensor.shape != box.shape or tensor.dtype != dtype or not box.fits(shape):
+                raise DamagedCheckpointError(f"A piece of {name}, {tensor} at {box.offset}, does not fit in {self}.")
+        if flaw := find_flaw(shape, self.boxes):
+            state = "is stored more than once" if flaw.holders else "is not stored"
+            raise DamagedCheckpointError(f"The region {flaw.region} of {name} {state}.")
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [tile.box for tile in self.tiles]
+
+    @cached_property
+    def _corners(self) -> tuple[np.ndarray, np.ndarray]:
+        offsets, shapes = np.array(self.boxes).transpose(1, 0, 2)
+        return offsets, offsets + shapes
+
+    def overlapping(self, box: Box) -> Iterator[tuple[Tile, Box]]:
+        """Each tile that holds some of `box`, and the region they share."""
+        nearby = self.tiles
+        if len(nearby) > 16:
+            starts, ends = self._corners
+            nearby = [nearby[i] for i in np.flatnonzero(((starts < box.end) & (ends > box.offset)).all(axis=1))]
+        for tile in nearby:
+            if shared := (box if tile.box == box else box.intersect(tile.box)):
+                yield tile, shared
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        for tile, shared in self.overlapping(box):
+            part = out if shared == box else out[shared.relative_to(box).slices]
+            tile.tensor.read_into(shared.relative_to(tile.box), part, sparse)
+
+
+def concatenate(parts: Sequence[LazyTensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:
+    """`torch.cat` for lazy tensors."""
+    if len(parts) == 1:
+        return parts[0]
+    tiles, offset, shape = [], [0] * parts[0].ndim, list(parts[0].shape)
+    for part in parts:
+        if part.ndim != len(shape) or not -part.ndim <= axis < part.ndim:
+            raise DamagedCheckpointError(f"The pieces of {name}, {parts[0]} and {part}, cannot join on axis {axis}.")
+        tiles.append(Tile(Box(tuple(offset), part.shape), part))
+        offset[axis] += part.shape[axis]
+    shape[axis] = offset[axis]
+    return Mosaic(tuple(shape), parts[0].dtype, tiles, name)
+
+
+def stack(parts: Sequence[LazyTensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:
+    """`torch.stack` for lazy tensors."""
+    return concatenate([part.unsqueeze(axis) for part in parts], axis, name)
+
+
+def resized(tensor: LazyTensor, axis: int, length: int) -> LazyTensor:
+    """Crop an axis to `length`, or pad it with zeros."""
+    if length <= tensor.shape[axis]:
+        return tensor.narrow(axis, 0, length)
+    padding = list(tensor.shape)
+    padding[axis] = length - tensor.shape[axis]
+    return concatenate([tensor, zeros(tuple(padding), tensor.dtype)], axis)
