@@ -1,0 +1,71 @@
+"""The changes under which megatron-core 0.12 and 0.19 run without a GPU. None touches what is saved or loaded."""
+
+import contextlib
+import importlib.metadata
+import os
+import sys
+import types
+import warnings
+
+import numpy
+import torch
+
+VERSION = tuple(int(part) for part in importlib.metadata.version("megatron-core").split(".")[:2])
+
+
+def prepare():
+    """Call this before importing Megatron. It is enough for dist_checkpointing."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    warnings.filterwarnings("ignore")
+    torch.cuda.synchronize = lambda *args, **kwargs: None
+    torch.cuda.current_device = lambda: "cpu"
+    if VERSION < (0, 14):
+        _bridge_to_newer_libraries()
+    else:
+        # One MoE kernel module imports triton unconditionally; checkpoints never call it.
+        name = "megatron.core.transformer.moe.ops.paged_stash"
+        stub = sys.modules[name] = types.ModuleType(name)
+        stub.GLOBAL_BLOCK_SIZE = stub.GLOBAL_MAX_BLOCKS = 1024
+        stub.paged_stash_copy_kernel = stub.paged_stash_pop_kernel = None
+
+
+def _bridge_to_newer_libraries():
+    import torch.distributed.checkpoint.filesystem as filesystem
+
+    numpy.product = numpy.prod  # removed in numpy 2
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    real = filesystem._write_item
+
+    def write_item(*args, **kwargs):  # torch's private item writer has gained two arguments
+        if len(args) == 4:
+            args = (filesystem._StorageWriterTransforms(), *args)
+        if len(args) == 5:
+            kwargs.setdefault("serialization_format", filesystem.SerializationFormat.TORCH_SAVE)
+        return real(*args, **kwargs)
+
+    filesystem._write_item = write_item
+
+
+def prepare_model():
+    """What a GPTModel needs besides."""
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+
+    CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self
+
+
+def prepare_optimizer():
+    """What a DistributedOptimizer needs besides: it checks type names, and allocates on "cuda" by name."""
+    real_type = torch.Tensor.type
+
+    def cuda_type(self, *args, **kwargs):
+        found = real_type(self, *args, **kwargs)
+        return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+    def on_cpu(make):
+        return lambda *args, **kwargs: make(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
+
+    torch.Tensor.type = cuda_type
+    for name in ("tensor", "zeros", "ones", "empty", "full"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))

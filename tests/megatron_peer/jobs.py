@@ -1,0 +1,98 @@
+"""What the tests ask of real Megatron. Every function here runs on a rank, in the peer's environment."""
+
+import copy
+from pathlib import Path
+
+import cpu
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing import serialization
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from tagging import tagged
+
+
+def load(path):
+    """Every tensor in the shape that Megatron reports, and the common state and objects, tagged."""
+    path = Path(path)
+    wanted = dist_checkpointing.load_tensors_metadata(path)
+    shapes = {key: tuple(entry.global_shape) for key, entry in wanted.items()}
+    objects = {
+        key: copy.copy(entry)
+        for key, entry in serialization.load_sharded_metadata(path).items()
+        if isinstance(entry, ShardedObject) and entry.key != "common_state"
+    }
+    loaded = dist_checkpointing.load(
+        {"__tensors__": wanted, "__objects__": objects}, path, validate_access_integrity=False
+    )
+    # Flattened entries come back with one axis.
+    tensors = {key: loaded["__tensors__"][key].detach().reshape(shape).clone() for key, shape in shapes.items()}
+    return tensors, tagged(dist_checkpointing.load_common_state_dict(path)), tagged(loaded.get("__objects__", {}))
+
+
+def build_gpt(hf, tp=1, pp=1, dtype=torch.float32, vocab_size=None):
+    """This rank's part of the GPTModel that a Hugging Face Llama, Mistral or Qwen2 config describes."""
+    cpu.prepare_model()
+    parallel_state.initialize_model_parallel(tp, pp)
+    config = TransformerConfig(
+        num_layers=hf["num_hidden_layers"],
+        hidden_size=hf["hidden_size"],
+        ffn_hidden_size=hf["intermediate_size"],
+        num_attention_heads=hf["num_attention_heads"],
+        num_query_groups=hf["num_key_value_heads"],
+        kv_channels=hf.get("head_dim"),
+        normalization="RMSNorm",
+        layernorm_epsilon=hf["rms_norm_eps"],
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        add_qkv_bias=hf.get("model_type") == "qwen2",
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+    )
+    model = GPTModel(
+        config,
+        gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm"),
+        vocab_size=vocab_size or -(-hf["vocab_size"] // tp) * tp,
+        max_sequence_length=hf["max_position_embeddings"],
+        position_embedding_type="rope",
+        rotary_base=hf.get("rope_theta") or hf["rope_parameters"]["rope_theta"],
+        share_embeddings_and_output_weights=hf.get("tie_word_embeddings", False),
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        parallel_output=False,
+    )
+    return model.to(dtype).eval()
+
+
+def sharded_state_dict(model, prefix=""):
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    return model.sharded_state_dict(prefix, metadata=metadata)
+
+
+@torch.no_grad()
+def logits(path, hf, input_ids, tp, pp, prefix):
+    """The load is Megatron's own, so a missing weight or `_extra_state` fails as it would in training."""
+    model = build_gpt(hf, tp, pp)
+    loaded = dist_checkpointing.load({"model": sharded_state_dict(model, prefix)}, path)["model"]
+    model.load_state_dict({key.removeprefix(prefix): value for key, value in loaded.items()})
+
+    batch, length = input_ids.shape
+    if not parallel_state.is_pipeline_first_stage():
+        hidden = torch.empty(length, batch, hf["hidden_size"])
+        dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
+        model.set_input_tensor(hidden)
+    future = torch.ones(1, 1, length, length).triu(1).bool()
+    out = model(input_ids, torch.arange(length).expand(batch, length), future).contiguous()
+    if parallel_state.is_pipeline_last_stage():
+        return out[..., : hf["vocab_size"]].clone()
+    dist.send(out, parallel_state.get_pipeline_model_parallel_next_rank())

@@ -1,0 +1,87 @@
+"""Real megatron-core on CPU ranks, for the interop tests. Use it on trusted files only: it unpickles freely.
+
+Megatron takes seconds to import, so one server for each version lives as long as the tests, and forks ranks per call.
+"""
+
+import atexit
+import functools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import cloudpickle
+import torch
+
+from peers import peer_python
+
+PEER_CODE = Path(__file__).parent / "megatron_peer"
+
+
+class PeerError(Exception):
+    """A rank raised. The text is ``Type: message``, and the traceback is a note."""
+
+
+class Loaded(NamedTuple):
+    tensors: dict
+    common: dict  # this and `objects` are encoded by megatron_peer.tagging.tagged
+    objects: dict
+
+
+class Megatron:
+    def __init__(self, peer):
+        command = [peer_python(peer), PEER_CODE / "server.py"]
+        self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        atexit.register(self._server.communicate)
+
+    def run(self, function, world_size, *args):
+        """Call `function(*args)` on each rank of a gloo group, and return the results in rank order.
+
+        The function travels by value. It imports Megatron in its body, and may import `jobs` and `cpu` from
+        megatron_peer. It can use neither Shardbook nor `assert`, which pytest rewrites, and returns plain data.
+        """
+        module = sys.modules[function.__module__]
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            call = cloudpickle.dumps((function, args))
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "call").write_bytes(call)
+            print(world_size, folder, file=self._server.stdin, flush=True)
+            if "job done\n" not in self._server.stdout:
+                raise RuntimeError("The Megatron server ended; its traceback is on standard error.")
+            return _collect(Path(folder), world_size)
+
+    def load(self, path):
+        """Everything in a checkpoint, as Megatron's own listing and `load` see it."""
+        return Loaded(*self.run(_job, 1, "load", str(Path(path).absolute()))[0])
+
+    def logits(self, path, hf_config, input_ids, tp=1, pp=1, prefix=""):
+        """The float32 logits of a real GPTModel, shaped by a Hugging Face config dict, after it loads `path`."""
+        return self.run(_job, tp * pp, "logits", str(Path(path).absolute()), hf_config, input_ids, tp, pp, prefix)[-1]
+
+
+@functools.cache
+def megatron(peer="megatron019"):
+    """megatron-core 0.19.2, or 0.12.3 for "megatron012"."""
+    return Megatron(peer)
+
+
+def _job(name, *args):
+    import jobs
+
+    return getattr(jobs, name)(*args)
+
+
+def _collect(folder, world_size):
+    for file in sorted(folder.glob("*.error")):
+        kind, message, traceback = torch.load(file, weights_only=False)
+        error = PeerError(f"{kind}: {message}")
+        error.add_note(f"On rank {file.stem}:\n{traceback}")
+        raise error
+    results = [folder / f"{rank}.result" for rank in range(world_size)]
+    if not all(map(Path.exists, results)):
+        raise RuntimeError("A rank died or hung:\n" + "".join(log.read_text() for log in sorted(folder.glob("*.log"))))
+    return [torch.load(file, weights_only=False) for file in results]
