@@ -33,13 +33,19 @@ def peer_python(name: str) -> Path:
     with (folder.parent / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (python.exists() and stamp.exists() and stamp.read_text() == recipe):
-            venv.create(folder, clear=True, symlinks=True)
-            _link_installed("torch", Path(sysconfig.get_path("purelib", "venv", vars={"base": str(folder)})))
-            _pip_install(python, "-r", requirements)
+            environment_with_torch(folder)
+            pip_install(python, "-r", requirements)
             if without_dependencies.exists():
-                _pip_install(python, "--no-deps", "--ignore-requires-python", "-r", without_dependencies)
+                pip_install(python, "--no-deps", "--ignore-requires-python", "-r", without_dependencies)
             stamp.write_text(recipe)
     return python
+
+
+def environment_with_torch(folder: Path) -> Path:
+    """Make a virtual environment that holds only PyTorch and what it needs, and return its interpreter."""
+    venv.create(folder, clear=True, symlinks=True)
+    _link_installed("torch", Path(sysconfig.get_path("purelib", "venv", vars={"base": str(folder)})))
+    return folder / "bin" / "python"
 
 
 def _link_installed(name: str, site_packages: Path) -> None:
@@ -64,7 +70,7 @@ def _link_installed(name: str, site_packages: Path) -> None:
             _link_installed(requirement.name, site_packages)
 
 
-def _pip_install(python: Path, *arguments: str | Path) -> None:
+def pip_install(python: Path, *arguments: str | Path) -> None:
     # Our pip installs into their environment, which needs none of its own. Most modules there are never imported.
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "-c", CONSTRAINTS]
     done = subprocess.run([*pip, *arguments], capture_output=True, text=True)

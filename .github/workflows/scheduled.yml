@@ -1,0 +1,22 @@
+name: Weekly
+on:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+permissions:
+  contents: read
+jobs:
+  nox:
+    name: ${{ matrix.session }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [interop, linkcheck, gallery]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/nox
+      - run: nox -s ${{ matrix.session }}

@@ -1,0 +1,150 @@
+"""Every check and build. ``nox -l`` lists them; arguments after ``--`` go to the tool that a session runs.
+
+PyTorch makes an environment large and slow to build, so all sessions share the one that ``env`` keeps up to date.
+"""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests", "docs"]
+
+ROOT = Path(__file__).resolve().parent
+PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+PEERS = sorted(file.parent.name for file in ROOT.glob("tests/interop/*/requirements.txt"))
+SPHINX = ("sphinx", "-E", "-W", "--keep-going", "-n", "-c", ".")
+PAGES_ONLY = ("-D", "plot_gallery=0", "-D", "nbsphinx_execute=never")
+
+shared = {"venv_backend": "none", "requires": ["env"]}
+
+
+def python(session: nox.Session, *args: str | Path, **variables: str) -> None:
+    """Run the shared environment's interpreter."""
+    programs = session.cache_dir.resolve().parent / "env" / "bin"
+    path = os.pathsep.join([str(programs), os.environ["PATH"]])
+    session.run(programs / "python", *args, env={"PATH": path, **variables}, external=True)
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    """Add what only one session needs to the shared environment."""
+    python(session, "-m", "pip", "install", "-q", "-c", "constraints.txt", *requirements)
+
+
+def pytest(session: nox.Session, *args: str, **variables: str) -> None:
+    python(session, "-m", "pytest", *args, *session.posargs, **variables)
+
+
+def sphinx(session: nox.Session, builder: str, *options: str) -> None:
+    # Output left by a page or script that has since been removed would hide a broken link.
+    for generated in ("docs/gallery", f"build/{builder}"):
+        shutil.rmtree(generated, ignore_errors=True)
+    output = ("-d", f"build/doctrees/{builder}", "docs", f"build/{builder}")
+    python(session, "-m", *SPHINX, "-b", builder, *options, *session.posargs, *output)
+
+
+@nox.session(venv_backend="virtualenv", reuse_venv=True)
+def env(session: nox.Session) -> None:
+    """Install the package and the tools into the environment that the other sessions share."""
+    stamp = Path(session.virtualenv.location, "installed.sha256")
+    wanted = hashlib.sha256(Path("pyproject.toml").read_bytes() + Path("constraints.txt").read_bytes()).hexdigest()
+    if not stamp.exists() or stamp.read_text() != wanted:
+        tools = nox.project.dependency_groups(PYPROJECT, "tests", "docs", "lint")
+        session.install("-c", "constraints.txt", "-e", ".[hf,lightning,plot]", *tools)
+        stamp.write_text(wanted)
+
+
+@nox.session(**shared)
+def docs(session: nox.Session) -> None:
+    """Build the site in build/html, running every page, gallery script and notebook."""
+    sphinx(session, "html")
+
+
+@nox.session(**shared)
+def doctest(session: nox.Session) -> None:
+    """Run the examples in the pages, the docstrings and the README, without the gallery and the notebook."""
+    sphinx(session, "dummy", *PAGES_ONLY)
+
+
+@nox.session(**shared)
+def linkcheck(session: nox.Session) -> None:
+    """Check the site's links to other sites. Needs the network."""
+    sphinx(session, "linkcheck", *PAGES_ONLY)
+
+
+@nox.session(**shared)
+def tests(session: nox.Session) -> None:
+    """Run the tests that need no peer, server, browser or network."""
+    pytest(session, "-n", "auto", "--maxprocesses=4", "--dist=worksteal")
+
+
+@nox.session(**shared)
+def lint(session: nox.Session) -> None:
+    """Check style, formatting and the direction of imports."""
+    python(session, "-m", "ruff", "check", ".")
+    python(session, "-m", "ruff", "format", "--check", ".")
+    python(session, "-c", "from importlinter.cli import lint_imports_command; lint_imports_command()")
+
+
+@nox.session(**shared)
+def types(session: nox.Session) -> None:
+    """Check the package's types."""
+    python(session, "-m", "mypy", *session.posargs)
+
+
+@nox.session(**shared)
+def gallery(session: nox.Session) -> None:
+    """Run each gallery entry as a reader who downloaded it would: as a script, and as a notebook."""
+    pytest(session, "tests/gallery")
+
+
+@nox.session(name="gallery-gpu", **shared)
+def gallery_gpu(session: nox.Session) -> None:
+    """Run the gallery scripts and the distributed tests on NCCL. Fails without GPUs; lists what needs more of them."""
+    folders = ("tests/gallery", "tests/ranks", "tests/dist_checkpointing", "tests/training")
+    pytest(session, *folders, "-k", "not as_a_notebook", "-rfEs", SHARDBOOK_REQUIRE_GPU="1")
+
+
+@nox.session(**shared)
+@nox.parametrize("peer", PEERS, ids=PEERS)
+def interop(session: nox.Session, peer: str) -> None:
+    """Exchange checkpoints with a real tool, installed in an environment of its own."""
+    pytest(session, f"tests/interop/{peer}")
+
+
+@nox.session(**shared)
+def cluster(session: nox.Session) -> None:
+    """Test against an S3 server on loopback, and on two nodes made of network namespaces."""
+    install(session, *PYPROJECT["project"]["optional-dependencies"]["s3"])
+    pytest(session, "tests/cluster", "-rfEs")
+
+
+@nox.session(**shared)
+def browser(session: nox.Session) -> None:
+    """Test the site in headless Chromium, building it first if build/html is missing."""
+    install(session, *nox.project.dependency_groups(PYPROJECT, "browser"))
+    if not Path("build/html/searchindex.js").exists():
+        python(session, "-m", *SPHINX, "-d", "build/doctrees/html", "docs", "build/html")
+    pytest(session, "tests/browser")
+
+
+@nox.session(**shared)
+def release(session: nox.Session) -> None:
+    """Install the last commit as a wheel and from a git URL, and use each outside the checkout."""
+    pytest(session, "tests/release")
+
+
+@nox.session(**shared)
+def benchmark(session: nox.Session) -> None:
+    """Run all benchmarks, or those named: `nox -s benchmark -- NAME... [--option ...]`."""
+    scripts = {file.stem.removeprefix("bench_"): file for file in sorted(ROOT.glob("tests/benchmarks/bench_*.py"))}
+    arguments = list(session.posargs)
+    names = []
+    while arguments and arguments[0] in scripts:
+        names.append(arguments.pop(0))
+    if arguments and not names:
+        session.error(f"There is no benchmark {arguments[0]!r}. Choose from: {', '.join(scripts)}.")
+    for name in names or scripts:
+        python(session, scripts[name], *arguments, PYTHONPATH=str(ROOT / "tests"))
