@@ -35,13 +35,17 @@ extensions = [
     "sphinx_gallery.gen_gallery",
     # Ours, in docs/_ext.
     "examples",
+    "explorer",
     "gallery_notes",
     "notation",
+    "reference",
 ]
 # The gallery writes a notebook beside each page, for download; nbsphinx must not take those for pages.
 exclude_patterns = ["_ext", "gallery/**.ipynb", "**/.ipynb_checkpoints"]
 nitpicky = True
 highlight_language = "text"
+default_role = "literal"
+smartquotes_action = "qe"  # not dashes: --flags stay as typed
 
 myst_enable_extensions = ["attrs_block", "colon_fence", "deflist", "dollarmath"]
 myst_dmath_allow_space = myst_dmath_allow_digits = False
@@ -84,6 +88,7 @@ toc_object_entries_show_parents = "hide"
 html_theme = "furo"
 html_title = "Shardbook"
 html_static_path = [str(ROOT / "docs" / "_static")]
+html_favicon = str(ROOT / "docs" / "_static" / "favicon.svg")
 html_css_files = ["shardbook.css"]
 html_js_files = [("figures.js", {"defer": "defer"})]
 html_math_renderer = "mathml"  # MathJax would come from a CDN

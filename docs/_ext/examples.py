@@ -39,7 +39,7 @@ class Reading:
 
     def call(self, method: str, *args: Any) -> Any:
         if self.session is None:
-            if "launch" in self.source or "autofunction" in self.source:
+            if "launch" in self.source:
                 shardbook.launch(int, 1)  # start the fork server before forking, so that all pages share it
             self.session = Session()
         return self.session.call(method, *args)
@@ -209,7 +209,8 @@ def finish_page(app: Sphinx, doctree: nodes.document) -> None:
         language = block.get("language", "text")
         is_gallery_cell = docname.startswith("gallery/") and language in ("Python", "none")
         is_included_file = "source" in block.attributes
-        if block.get("accounted_for") or is_gallery_cell or is_included_file:
+        is_readme_setup = docname == "readme" and language == "sh"  # CI runs these; see tests/docs/test_sources.py
+        if block.get("accounted_for") or is_gallery_cell or is_included_file or is_readme_setup:
             continue
         if RUNNABLE.fullmatch(language.lower()) or LOOKS_RUNNABLE.match(block.astext()):
             logger.warning("nothing runs this block: use python, pycon, console or {not-executed}", location=block)

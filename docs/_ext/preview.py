@@ -63,7 +63,9 @@ def screenshot(html: Path, out: Path, width: int, dark: bool) -> None:
         height = tab.evaluate("document.documentElement.scrollHeight")
         for number, top in enumerate(range(0, height, SCREEN_HEIGHT), start=1):
             picture = out / f"{html.stem}-{number}.png"
-            tab.screenshot(path=picture, full_page=True, clip=dict(x=0, y=top, width=width, height=SCREEN_HEIGHT))
+            tab.screenshot(
+                path=picture, full_page=True, clip={"x": 0, "y": top, "width": width, "height": SCREEN_HEIGHT}
+            )
             print(picture)
 
 

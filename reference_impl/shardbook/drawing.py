@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardbook.errors import CheckpointError
+from shardbook.errors import CheckpointError, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -188,7 +188,7 @@ def _name(holders: list[Holder]) -> str:
 
 def _literal(text: str) -> str:
     """Names come from files: keep them from being read as formulas, and control characters out of an SVG."""
-    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text).replace("$", r"\$")
+    return printable(text, keep="\n").replace("$", r"\$")
 
 
 def _edges(extents: Iterable[Extent], axis: int, size: int, most: int) -> list[int]:

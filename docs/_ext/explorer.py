@@ -1,0 +1,95 @@
+"""The layout explorer's data. The package computes every box and overlap here; explorer.js only draws them."""
+
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from docutils import nodes
+from sphinx.application import Sphinx
+from sphinx.util.docutils import SphinxDirective
+
+from shardbook.drawing import RANK_COLOURS
+from shardbook.geometry import Box, flat_range_boxes
+
+SIZES = {"tp": (1, 2, 4), "pp": (1, 2, 4), "dp": (1, 2, 3)}
+MODEL = {"vocab_size": 32, "hidden_size": 16, "num_layers": 4, "num_attention_heads": 8, "ffn_hidden_size": 16}
+MOMENT = "optimizer.state.exp_avg."
+
+
+def shards_of_rank(tp: tuple[int, int], pp: tuple[int, int], dp: tuple[int, int]) -> Iterator[Any]:
+    """The ShardedTensors of one rank, given as (rank, size) on each axis. Describing them takes no process group."""
+    from shardbook.dist_checkpointing.dict_utils import nested_values
+    from shardbook.dist_checkpointing.mapping import ShardedTensor, apply_factories
+    from shardbook.training import GPT, DistributedAdam, GPTConfig
+    from shardbook.training.parallel import Axis, ParallelLayout
+
+    layout = ParallelLayout(Axis(*tp), Axis(*pp), Axis(*dp))
+    model = GPT(GPTConfig(**MODEL), layout)
+    weights = model.sharded_state_dict()
+    moments = DistributedAdam(model, layout).sharded_state_dict(weights)["param_state"]
+    state = {"weights": weights, "moments": [kinds["exp_avg"] for kinds in moments.values()]}
+    apply_factories(state)
+    return (leaf for leaf in nested_values(state) if isinstance(leaf, ShardedTensor) and "norm" not in leaf.key)
+
+
+def boxes_of(shard: Any) -> list[Box]:
+    whole = Box(shard.global_offset, (1,) * shard.prepend_axis_num + shard.local_shape)
+    run = shard.flattened_range
+    return [box.shifted(whole.offset) for box in flat_range_boxes(whole.shape, run.start, run.stop)] if run else [whole]
+
+
+def compute() -> dict[str, Any]:
+    """Number every distinct box, then say which boxes each rank of each layout holds, and which boxes overlap."""
+    from shardbook.dist_checkpointing.mapping import is_main_replica
+
+    shapes: dict[str, tuple[int, ...]] = {}
+    numbers: dict[tuple[str, Box], int] = {}
+
+    def number(key: str, box: Box) -> int:
+        return numbers.setdefault((key, box), len(numbers))
+
+    layouts = defaultdict(list)
+    for tp, pp, dp in itertools.product(*SIZES.values()):
+        for stage, replica, part in itertools.product(range(pp), range(dp), range(tp)):  # Megatron's order of ranks
+            rank = {"place": [part, stage, replica]}
+            rank |= {state: {"holds": [], "writes": []} for state in ("weights", "moments")}
+            for shard in shards_of_rank((part, tp), (stage, pp), (replica, dp)):
+                key = shard.key.removeprefix(MOMENT)
+                shapes[key] = shard.global_shape
+                boxes = [number(key, box) for box in boxes_of(shard)]
+                state = rank["weights" if key == shard.key else "moments"]
+                state["holds"] += boxes
+                state["writes"] += boxes if is_main_replica(shard.replica_id) else []
+            layouts[f"{tp},{pp},{dp}"].append(rank)
+
+    held = defaultdict(list)
+    for key, box in numbers:
+        held[key].append(box)
+    overlaps = {
+        number(key, box): [[number(key, other), number(key, part)] for other in boxes if (part := box.intersect(other))]
+        for key, boxes in held.items()
+        for box in boxes
+    }
+    boxes = [[list(shapes).index(key), *box] for key, box in numbers]
+    tensors = list(shapes.items())
+    return dict(sizes=SIZES, colours=RANK_COLOURS, tensors=tensors, boxes=boxes, layouts=layouts, overlaps=overlaps)  # noqa: C408
+
+
+class LayoutExplorer(SphinxDirective):
+    def run(self) -> list[nodes.Node]:
+        data = json.dumps(compute(), separators=(",", ":")).replace("<", r"\u003c")
+        static = "../" * self.env.docname.count("/") + "_static"
+        html = (
+            f'<div id="explorer"><noscript>The explorer needs JavaScript.</noscript></div>'
+            f'<script type="application/json" id="explorer-data">{data}</script>'
+            f'<script src="{static}/explorer.js" defer></script>'
+        )
+        return [nodes.raw("", html, format="html")]
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    app.add_directive("layout-explorer", LayoutExplorer)
+    app.add_css_file("explorer.css")
+    return {"parallel_read_safe": True, "parallel_write_safe": True}

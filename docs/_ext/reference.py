@@ -1,0 +1,65 @@
+"""The generated reference: commands from the CLI itself, and links from the API to the examples that use it."""
+
+import inspect
+from typing import Any
+
+import typer
+from docutils import nodes
+from sphinx import addnodes
+from sphinx.application import Sphinx
+from sphinx.environment import BuildEnvironment
+
+from session import print_table
+from usage import pages_running, pages_using
+
+MOST_LINKS = 4
+
+
+def print_commands() -> None:
+    """Print a section of Markdown for each command."""
+    from shardbook.cli.main import app
+
+    commands = typer.main.get_command(app).commands
+    summaries = [(f"[`{name}`](#{name})", command.get_short_help_str(200)) for name, command in commands.items()]
+    print_table(["Command", "What it does"], summaries)
+    for name, command in commands.items():
+        usage = " ".join(command.collect_usage_pieces(command.context_class(command)))
+        print(f"## {name}\n\n**`shardbook {name} {usage}`**\n\n{_as_markdown(command.help)}")
+        visible = [parameter for parameter in command.params if not parameter.hidden]
+        print_table(["Argument", "Meaning"], [_describe(parameter, command) for parameter in visible])
+        examples = ", ".join(f"{{doc}}`/{page}`" for page in pages_running(name)[:MOST_LINKS])
+        print(f"In Python: {{py:func}}`shardbook.{name}`. Examples: {examples}.\n")
+
+
+def _describe(parameter: Any, command: Any) -> tuple[str, str]:
+    record = parameter.get_help_record(command.context_class(command))
+    spelling, meaning = record or (parameter.name.upper(), "")
+    return f"`{spelling}`", _as_markdown(meaning)
+
+
+def _as_markdown(help_text: str) -> str:
+    """Help is plain text: keep ``<name>`` and ``$HOME`` from being read as HTML or a formula."""
+    pieces = inspect.cleandoc(help_text).replace("\b\n", "").split("`")
+    pieces[::2] = ["".join(f"\\{char}" if char in "<$*[" else char for char in piece) for piece in pieces[::2]]
+    return "`".join(pieces)
+
+
+def link_examples(app: Sphinx, what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
+    if what in ("function", "class", "exception") and (pages := pages_using(thing)):
+        scripts = [page for page in pages if page.startswith("gallery/")][:2]
+        shown = [page for page in pages if not page.startswith("gallery/")][: MOST_LINKS - len(scripts)] + scripts
+        lines += ["", ".. rst-class:: used-in", "", "Examples: " + ", ".join(f":doc:`/{page}`" for page in shown), ""]
+
+
+def leave_types_unlinked(
+    app: Sphinx, env: BuildEnvironment, reference: addnodes.pending_xref, text: nodes.Element
+) -> nodes.Element | None:
+    """Types in signatures and field lists may belong to other projects. Any link that an author wrote must resolve."""
+    is_generated = reference["refdomain"] == "py" and "refwarn" not in reference
+    return text if is_generated else None
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    app.connect("autodoc-process-docstring", link_examples, priority=900)
+    app.connect("missing-reference", leave_types_unlinked, priority=900)
+    return {"parallel_read_safe": True, "parallel_write_safe": True}
