@@ -1,0 +1,164 @@
+"""A Hugging Face model folder: config.json, weights in one file or in indexed shards, and the tokenizer's files."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, printable, some
+from shardbook.formats.safetensors import read_tensors, write_tensors
+from shardbook.formats.torch_load import torch_load
+from shardbook.formats.writing import WriteOptions, write_folder
+from shardbook.storage.location import File, Location, PathLike, locate
+from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.tensors import LazyTensor, records_of
+
+CONFIG, INDEX = "config.json", "model.safetensors.index.json"
+DEFAULT_SHARD_SIZE = 5 * 10**9
+#: Where the weights may be, in the order in which transformers looks.
+_ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
+_ARTIFACTS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*")
+_HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(?:@(\S+))?", re.ASCII)
+_FILE_SUFFIXES = (".nemo", ".qnemo", ".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".json", ".tar", ".gz", ".distcp")
+
+
+def detect(location: Location) -> bool:
+    return (
+        location.is_dir()
+        and any(name in _ENTRY_POINTS or _SHARD.fullmatch(name) for name in location.names())
+        and ((location / CONFIG).is_file() or (location / MANIFEST).is_file() or (location / INDEX).is_file())
+    )
+
+
+def read(location: Location) -> Checkpoint:
+    names, manifest = location.names(), Manifest.read(location)
+    entry = next((name for name in _ENTRY_POINTS if name in names), None)
+    if entry is None:
+        raise DamagedCheckpointError(f"{location} has shards but no {INDEX}. Its download or its save was cut off.")
+    if CONFIG not in names and MANIFEST in names:
+        raise DamagedCheckpointError(f"{location} has no {CONFIG}, which is written last: its save was cut off.")
+    promised: dict[str, str] = {}
+    if entry.endswith(".json"):
+        with parsing(location / entry, "an index of shards"):
+            promised = {name: str(shard) for name, shard in (location / entry).file().read_json()["weight_map"].items()}
+    shards = sorted(set(promised.values())) if entry.endswith(".json") else [entry]
+    tensors: dict[str, LazyTensor] = {}
+    for shard in shards:
+        found = _read_shard((location / shard).file(), pickled=not shard.endswith(".safetensors"))
+        if twice := sorted(found.keys() & tensors.keys()):
+            raise DamagedCheckpointError(f"{location / shard} holds {some(twice)}, and so does another shard.")
+        tensors |= found
+    if missing := [f"{name} (in {shard})" for name, shard in promised.items() if name not in tensors]:
+        raise DamagedCheckpointError(f"{location / entry} lists tensors that are not there: {some(missing)}.")
+    config = (location / CONFIG).file().read_json() if CONFIG in names else {}
+    details = {"weights": entry if len(shards) == 1 else f"{len(shards)} shards, listed in {entry}"}
+    if version := config.get("transformers_version"):
+        details["writer"] = f"transformers {version}"
+    artifacts = {name: (location / name).file() for name in names if _is_artifact(name) and (location / name).is_file()}
+    return Checkpoint(
+        "hf",
+        tensors,
+        config=config,
+        artifacts=artifacts,
+        location=location,
+        details=details,
+        notes=manifest.notes,
+        problems=() if CONFIG in names else (f"{location} has no {CONFIG}.",),
+    )
+
+
+def _is_artifact(name: str) -> bool:
+    ours = name in (CONFIG, MANIFEST) or name.endswith(".index.json") or name.startswith(".")
+    return not ours and any(Path(name).match(pattern) for pattern in _ARTIFACTS)
+
+
+def _read_shard(file: File, pickled: bool) -> dict[str, LazyTensor]:
+    if not pickled:
+        return read_tensors(file)[0]
+    with parsing(file, "a state dict"):
+        tensors = dict(torch_load(file, lazy=True))
+        for name, tensor in tensors.items():
+            if not isinstance(name, str) or not isinstance(tensor, LazyTensor) or tensor.record is None:
+                raise TypeError(f"{name!r} is not a tensor")
+            tensor.record.name = name
+        return tensors
+
+
+def from_hub(name: str) -> Location | None:
+    """Download ``owner/model`` or ``owner/model@revision``. None if `name` is more likely a mistyped path."""
+    match = _HUB_NAME.fullmatch(name)
+    if not match or name.endswith(_FILE_SUFFIXES) or os.path.exists(name.partition("/")[0]):
+        return None
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise CheckpointError(
+            f"{name} does not exist. If it names a model on the Hugging Face hub, run: pip install 'shardbook[hf]'"
+        ) from None
+    for weights in ("model*.safetensors", "pytorch_model*.bin"):
+        try:
+            patterns = [*_ARTIFACTS, weights]
+            folder = locate(
+                snapshot_download(match[1], revision=match[2], allow_patterns=patterns, ignore_patterns="*/*")
+            )
+        except Exception as error:  # the hub's client raises many unrelated types
+            cause = printable(str(error).strip().partition("\n")[0] or type(error).__name__)
+            raise CheckpointError(
+                f"{name} does not exist, and could not be fetched from the Hugging Face hub: {cause}"
+            ) from error
+        if detect(folder):
+            break
+    return folder
+
+
+def _shards(tensors: Mapping[str, LazyTensor], limit: int) -> dict[str, dict[str, LazyTensor]]:
+    """Fill files in order, up to `limit` bytes each. A larger tensor gets a file to itself."""
+    groups: list[dict[str, LazyTensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if groups[-1] and size + tensor.nbytes > limit:
+            groups.append({})
+            size = 0
+        groups[-1][name] = tensor
+        size += tensor.nbytes
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{number:05}-of-{len(groups):05}.safetensors": each for number, each in enumerate(groups, 1)}
+
+
+def _read_back(file: File, written: Mapping[str, LazyTensor]) -> None:
+    """Check that a shard holds what went into it, by the CRCs that were taken on the way in."""
+    found, _ = read_tensors(file)
+    described = [{name: (each.shape, each.dtype) for name, each in side.items()} for side in (found, written)]
+    if described[0] != described[1]:
+        raise CheckpointError(f"{file} does not read back as it was written. Check the disk.")
+    for record in records_of(found.values()):
+        record.finish()
+
+
+def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
+    shards = _shards(checkpoint.tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
+
+    def fill(output: Output) -> None:
+        for name in options.team.share(list(shards), lambda name: sum(each.nbytes for each in shards[name].values())):
+            with output.create(name) as sink:
+                write_tensors(sink, shards[name], options)
+            _read_back((output.location / name).file(), shards[name])
+        if not options.team.leads:
+            return
+        if len(shards) > 1:
+            weight_map = {name: shard for shard, tensors in shards.items() for name in tensors}
+            output.write_bytes(INDEX, _json({"metadata": {"total_size": checkpoint.nbytes}, "weight_map": weight_map}))
+        for name, file in checkpoint.artifacts.items():
+            if name not in (CONFIG, INDEX, MANIFEST, *shards):
+                output.copy(name, file)
+        output.write_marker(CONFIG, _json(checkpoint.config))
+
+    write_folder(checkpoint, target, options, fill)
+
+
+def _json(value: Mapping[str, object]) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=True, default=str) + "\n").encode()

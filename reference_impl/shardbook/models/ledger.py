@@ -1,0 +1,28 @@
+"""The account that a conversion keeps of everything that it did not simply copy."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Ledger:
+    #: The names that were left out, by reason.
+    dropped: dict[str, list[str]] = field(default_factory=dict)
+    #: The config fields that changed, each with its old and new value.
+    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def drop(self, names: Iterable[object], reason: str) -> None:
+        for name in names:
+            self.dropped.setdefault(reason, []).append(str(name))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def update(self, config: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """A copy of `config` with `changes` made and recorded."""
+        made = {name: value for name, value in changes.items() if config.get(name) != value}
+        self.changed.update({prefix + name: (config.get(name), value) for name, value in made.items()})
+        return {**config, **made}

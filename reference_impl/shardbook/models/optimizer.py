@@ -1,0 +1,130 @@
+"""Which parts of a checkpoint are optimizer state, and in which format."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.errors import CheckpointError
+from shardbook.models.ledger import Ledger
+
+_OPTIMIZER = re.compile(r"(\w+\.)?(optim|optimizers?|optimizer_states|optimizer_state_dict)([./]|$)")
+#: Matches the name of a moment or a master weight; the groups are what precedes the weight's name, and that name.
+PER_WEIGHT_STATE = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)")
+_MASTER_WEIGHT = re.compile(r"optimizer\.state\.(fp32_param|param)\.")
+_TYPE_FIELD = "param_state_sharding_type"
+_MODEL_SPACE, _RESHARDABLE = "fully_sharded_model_space", "fully_reshardable"
+_ANY, _DP_ONLY = ("TP", "PP", "DP"), ("DP",)
+
+
+@dataclass(frozen=True)
+class OptimizerFormat:
+    """How optimizer state is stored, and which parallel sizes may change while it is kept."""
+
+    name: str
+    can_change: tuple[str, ...]
+    note: str = ""
+    #: Whether the state has its own copy of the weights, which replaces the model's on resuming.
+    master_weights: bool = True
+
+    def __str__(self) -> str:
+        freedom = {_ANY: "TP, PP and DP may change", _DP_ONLY: "DP may change, TP and PP may not"}
+        parts = [freedom.get(self.can_change, "no parallel size is known to be free to change"), self.note]
+        return f"{self.name}: {'; '.join(filter(None, parts))}"
+
+
+_MEGATRON_FORMATS = {
+    each.name: each
+    for each in (
+        OptimizerFormat(_RESHARDABLE, _ANY),
+        OptimizerFormat(_MODEL_SPACE, _ANY, "Megatron 0.19 needs it rewritten by `shardbook convert --to torch_dist`"),
+        OptimizerFormat("fully_sharded_bucket_space", _DP_ONLY, "Megatron 0.14 is the last to load it"),
+        OptimizerFormat("dp_reshardable", _DP_ONLY),
+        OptimizerFormat("dp_zero_gather_scatter", _DP_ONLY),
+    )
+}
+
+
+def is_optimizer_state(name: object) -> bool:
+    """Whether the tensor, object or top-level entry of the common state with this name is the optimizer's."""
+    return isinstance(name, str) and _OPTIMIZER.match(name) is not None
+
+
+def without_optimizer(checkpoint: Checkpoint, ledger: Ledger | None = None, reason: str = "") -> Checkpoint:
+    """The checkpoint less its optimizer. The learning-rate schedule stays."""
+
+    def kept(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        if ledger is not None:
+            ledger.drop(filter(is_optimizer_state, entries), reason or "optimizer state")
+        return {name: value for name, value in entries.items() if not is_optimizer_state(name)}
+
+    tensors, objects, common = kept(checkpoint.tensors), kept(checkpoint.objects.entries), kept(checkpoint.common)
+    if len(common) == len(checkpoint.common):
+        common = checkpoint.common  # the same object, so that its file is copied byte for byte
+    return replace(checkpoint, tensors=tensors, objects=Objects(objects), common=common)
+
+
+def _distributed_states(checkpoint: Checkpoint) -> Iterator[dict[Any, Any]]:
+    """The common state of each DistributedOptimizer. Chained optimizers and Lightning nest them in lists or dicts."""
+    level = [value for name, value in checkpoint.common.items() if is_optimizer_state(name)]
+    for _ in range(3):
+        yield from (each for each in level if isinstance(each, dict) and _TYPE_FIELD in each)
+        containers = [each.values() if isinstance(each, dict) else each for each in level if _is_container(each)]
+        level = list({id(child): child for children in containers for child in children}.values())
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple)
+
+
+def optimizer_format(checkpoint: Checkpoint) -> OptimizerFormat | None:
+    """The format of the optimizer state, or None if there is none."""
+    for state in _distributed_states(checkpoint):
+        name = str(state[_TYPE_FIELD])
+        return _MEGATRON_FORMATS.get(name, OptimizerFormat(name, ()))
+    names = [name for name in (*checkpoint.tensors, *checkpoint.objects) if is_optimizer_state(name)]
+    if any(".distributed.dp_group_idx_" in name for name in names):
+        return OptimizerFormat("flat buckets", _DP_ONLY)
+    if any(name in checkpoint.tensors for name in names):
+        return OptimizerFormat("per-parameter", _ANY, master_weights=any(map(_MASTER_WEIGHT.search, names)))
+    if names or any(
+        is_optimizer_state(name) and _is_container(each) and each for name, each in checkpoint.common.items()
+    ):
+        return OptimizerFormat("unnamed", (), "the file does not say which weight each state belongs to", False)
+    return None
+
+
+def made_reshardable(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
+    """Turn ``fully_sharded_model_space`` into ``fully_reshardable``, which differs only in names once unflattened."""
+    old = [state for state in _distributed_states(checkpoint) if str(state[_TYPE_FIELD]) == _MODEL_SPACE]
+    if not old:
+        return checkpoint
+
+    def rewritten(value: Any, depth: int = 0) -> Any:
+        if any(value is state for state in old):
+            return _reshardable_state(value)
+        if depth == 2 or type(value) not in (dict, list):
+            return value
+        if isinstance(value, dict):
+            return {key: rewritten(each, depth + 1) for key, each in value.items()}
+        return [rewritten(each, depth + 1) for each in value]
+
+    common = {name: rewritten(each) if is_optimizer_state(name) else each for name, each in checkpoint.common.items()}
+    # Megatron's trainer reads the format from here, before it asks for any tensor.
+    flags = common.get("content_metadata")
+    common["content_metadata"] = {
+        **(flags if isinstance(flags, dict) else {}),
+        "distrib_optim_sharding_type": _RESHARDABLE,
+    }
+    tensors = {name.replace(".state.fp32_param.", ".state.param."): each for name, each in checkpoint.tensors.items()}
+    if len(tensors) != len(checkpoint.tensors):
+        raise CheckpointError(f"{checkpoint.location} has master weights both as fp32_param and as param.")
+    ledger.note(f"The optimizer state was rewritten from {_MODEL_SPACE} to {_RESHARDABLE}.")
+    return replace(checkpoint, tensors=tensors, common=common)
+
+
+def _reshardable_state(state: dict[Any, Any]) -> dict[Any, Any]:
+    # `param_state` holds step counts by each rank's own parameter numbers, which mean nothing on another layout.
+    # Megatron takes the step from the parameter groups.
+    return {**{key: value for key, value in state.items() if key != "param_state"}, _TYPE_FIELD: _RESHARDABLE}
