@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class CheckpointError(Exception):
@@ -11,6 +12,9 @@ class CheckpointError(Exception):
 
 class DamagedCheckpointError(CheckpointError):
     """The files are a checkpoint, but an incomplete or corrupt one."""
+
+    #: What is left, if only some data files are missing or short: a checkpoint whose lost chunks raise when read.
+    remains: Any = None
 
 
 class CheckpointWarning(UserWarning):

@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
+import hashlib
 import pickle
 import secrets
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +17,9 @@ from shardbook.geometry import balance
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_last_plans: dict[Callable[..., Any], tuple[list[bytes], Sequence[Any]]] = {}
+_background_teams: "weakref.WeakKeyDictionary[Any, Team]" = weakref.WeakKeyDictionary()
 
 
 class _Failure(NamedTuple):
@@ -56,9 +61,12 @@ class Team:
         """
         if self.size == 1:
             return Team()
-        name = self.from_leader(lambda: f"shardbook/{secrets.token_hex(8)}")
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-        return Team(dist.ProcessGroupGloo(store, self.rank, self.size, datetime.timedelta(hours=2)))
+        if self._group not in _background_teams:
+            name = self.from_leader(lambda: f"shardbook/{secrets.token_hex(8)}")
+            store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+            group = dist.ProcessGroupGloo(store, self.rank, self.size, datetime.timedelta(hours=2))
+            _background_teams[self._group] = Team(group)
+        return _background_teams[self._group]
 
     @property
     def leads(self) -> bool:
@@ -69,6 +77,23 @@ class Team:
         if self.size == 1:
             return decide([report])[0]
         return self._exchange(report, decide, None)
+
+    def plan(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> R:
+        """As `exchange`, for a pure `decide`. When every rank reports what it did last time, only hashes travel."""
+
+        def recall(hashes: list[bytes]) -> list[Any]:
+            nonlocal known
+            known = hashes
+            last_hashes, replies = _last_plans.get(decide, (None, []))
+            return [(reply,) for reply in replies] if hashes == last_hashes else [None] * self.size
+
+        def remember(reports: list[T]) -> Sequence[R]:
+            _last_plans[decide] = known, decide(reports)
+            return _last_plans[decide][1]
+
+        known: list[bytes] = []
+        recalled = self.exchange(hashlib.sha256(_encode(report)).digest(), recall)
+        return recalled[0] if recalled else self.exchange(report, remember)
 
     def agree(self, report: T, decide: Callable[[list[T]], R]) -> R:
         """As `exchange`, with the same reply for all."""
@@ -92,14 +117,14 @@ class Team:
             yield
             self.from_leader(lambda: None)
         except Exception as error:
-            if self.size > 1 and not hasattr(error, "known_to_all_ranks"):
+            if self.size > 1 and getattr(error, "known_to_group", None) != id(self._group):
                 self._exchange(_Failure.of(error), list, error)
             if isinstance(error, OSError):
                 raise CheckpointError(describe_os_error(error)) from error
             raise
 
     def _exchange(self, report: Any, decide: Callable[[list[Any]], Sequence[Any]], cause: Exception | None) -> Any:
-        reports = self._gather(pickle.dumps(report, pickle.HIGHEST_PROTOCOL))
+        reports = self._gather(report)
         replies: Sequence[Any] = []
         if self.leads:
             failed = [rank for rank, each in enumerate(reports) if isinstance(each, _Failure)]
@@ -112,25 +137,26 @@ class Team:
                     replies = decide(reports)
                 except Exception as error:
                     replies, cause = [_Failure.of(error)] * self.size, error
-        reply = self._scatter([pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in replies])
+        reply = self._scatter(replies)
         if isinstance(reply, _Failure):
-            raise _known_to_all(
-                (DamagedCheckpointError if reply.damaged else CheckpointError)(reply.message)
-            ) from cause
+            kind = DamagedCheckpointError if reply.damaged else CheckpointError
+            raise self._known_to_all(kind(reply.message)) from cause
         return reply
 
-    def _gather(self, message: bytes) -> list[Any]:
+    def _gather(self, report: Any) -> list[Any]:
+        message = _encode(None if self.leads else report)
         sent = self._padded(message, self._longest(len(message)))
         received = [torch.empty_like(sent) for _ in range(self.size)] if self.leads else []
         self._run(self._group.gather, [received] if self.leads else [], [sent], dist.GatherOptions())
-        return [pickle.loads(each.cpu().numpy().data) for each in received]
+        return [report, *map(_decode, received[1:])]
 
-    def _scatter(self, messages: list[bytes]) -> Any:
-        length = self._longest(max(map(len, messages), default=0))
+    def _scatter(self, replies: Sequence[Any]) -> Any:
+        messages = [_encode(reply) for reply in (None, *replies[1:])]
+        length = self._longest(max(map(len, messages)))
         received = torch.empty(length, dtype=torch.uint8, device=self._device)
         sent = [[self._padded(message, length) for message in messages]] if self.leads else []
         self._run(self._group.scatter, [received], sent, dist.ScatterOptions())
-        return pickle.loads(received.cpu().numpy().data)
+        return replies[0] if self.leads else _decode(received)
 
     def _longest(self, length: int) -> int:
         longest, options = torch.tensor([length], device=self._device), dist.AllreduceOptions()
@@ -147,9 +173,16 @@ class Team:
             if work := collective(*args):
                 work.wait()
         except RuntimeError as error:
-            raise _known_to_all(CheckpointError(f"Lost contact with another rank: {error}")) from error
+            raise self._known_to_all(CheckpointError(f"Lost contact with another rank: {error}")) from error
+
+    def _known_to_all(self, error: CheckpointError) -> CheckpointError:
+        error.known_to_group = id(self._group)  # type: ignore[attr-defined]
+        return error
 
 
-def _known_to_all(error: CheckpointError) -> CheckpointError:
-    error.known_to_all_ranks = True  # type: ignore[attr-defined]
-    return error
+def _encode(message: Any) -> bytes:
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+def _decode(message: torch.Tensor) -> Any:
+    return pickle.loads(message.cpu().numpy().data)

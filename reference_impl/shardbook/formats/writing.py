@@ -34,6 +34,9 @@ class WriteOptions:
     pp: int | None = None
     max_shard_size: int | None = None
     compress: bool = False
+    #: How many data files a rank writes at once, and how much it hands to the system at a time.
+    thread_count: int = 1
+    io_block_bytes: int | None = None
 
     @property
     def block_bytes(self) -> int:

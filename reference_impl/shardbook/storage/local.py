@@ -23,16 +23,16 @@ class LocalFile(File):
 
     def __init__(self, path: Path, status: os.stat_result) -> None:
         super().__init__(str(path), status.st_size)
-        self._path, self._identity = path.absolute(), _identity(status)
+        self._path, self.identity = path.absolute(), _identity(status)
 
     def _open(self) -> int:
         descriptor = os.open(self._path, os.O_RDONLY)
-        if _identity(os.fstat(descriptor)) != self._identity:
+        if _identity(os.fstat(descriptor)) != self.identity:
             os.close(descriptor)
             raise CheckpointError(f"{self} changed after the checkpoint was opened. Open it again.")
         if self._descriptor is None and len(_open_descriptors) < _MOST_OPEN_FILES:
-            _open_descriptors.add(descriptor)
-            self._descriptor = descriptor
+            vars(self).setdefault("_descriptor", descriptor)  # atomic, should two threads get here at once
+            _open_descriptors.add(vars(self)["_descriptor"])
         return descriptor
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -52,13 +52,13 @@ class LocalFile(File):
                         done += more
                     offset += stride
             finally:
-                if descriptor not in _open_descriptors:
+                if descriptor != self._descriptor:
                     os.close(descriptor)
         except OSError as error:
             raise CheckpointError(f"Cannot read {self}: {error.strerror}.") from error
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_descriptor": None}
+        return {name: value for name, value in vars(self).items() if name != "_descriptor"}
 
     def __del__(self) -> None:
         if self._descriptor is not None and _open_descriptors:

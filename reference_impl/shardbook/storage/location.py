@@ -19,6 +19,8 @@ class File(ABC):
     block_bytes = 512 << 10
     #: The smallest gap between two wanted ranges that is worth a second request.
     seek_bytes = 1 << 10
+    #: Differs once the file has been changed or replaced, where the storage can tell.
+    identity: object = None
 
     def __init__(self, label: str, size: int) -> None:
         self.label = label
@@ -33,6 +35,10 @@ class File(ABC):
         for start in range(0, len(buffer), row_bytes):
             self.read_into(offset, buffer[start : start + row_bytes])
             offset += stride
+
+    def origin(self) -> tuple[str, int]:
+        """The outermost file that these bytes lie in, and where they start there."""
+        return self.label, 0
 
     def require(self, offset: int, length: int, what: str = "its data") -> None:
         """Refuse a byte range that the file does not have."""
@@ -110,6 +116,10 @@ class _Part(File):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._outer.read_into(self._offset + offset, buffer)
+
+    def origin(self) -> tuple[str, int]:
+        label, start = self._outer.origin()
+        return label, start + self._offset
 
     def read_rows(self, offset: int, stride: int, row_bytes: int, buffer: memoryview) -> None:
         self._outer.read_rows(self._offset + offset, stride, row_bytes, buffer)

@@ -24,6 +24,8 @@ class Record:
         self.file, self.offset, self.length, self.crc, self.name = file, offset, length, crc, name
         self.verified = False
         self.touched = False
+        #: Switched off while another rank hashes the same bytes.
+        self.hashing = True
         self._runs_by_end: dict[int, tuple[int, int]] = {}
 
     @property
@@ -34,7 +36,7 @@ class Record:
     def read_into(self, start: int, buffer: memoryview) -> None:
         """Fill `buffer` from byte `start` of the record."""
         self.touched = True
-        if not self.unchecked:
+        if not (self.unchecked and self.hashing):
             self.file.read_into(self.offset + start, buffer)
             return
         run_start, crc = self._runs_by_end.pop(start, (start, 0))

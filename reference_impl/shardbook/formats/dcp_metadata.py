@@ -1,0 +1,173 @@
+"""The ``.metadata`` pickle of PyTorch's distributed checkpoints: which bytes of which file hold each chunk."""
+
+import functools
+import pickle
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardbook import limits
+from shardbook.errors import CheckpointError, parsing
+from shardbook.geometry import Shape
+from shardbook.storage.fast_unpickle import load_records
+from shardbook.tensors import checked_shape, dtype_name
+
+#: A data file's name, an offset and a length.
+Span = tuple[str, int, int]
+#: A chunk's offset and shape in its tensor, and where it is stored.
+Chunk = tuple[Shape, Shape, Span]
+#: A tensor's shape, dtype and chunks.
+TensorEntry = tuple[Shape, torch.dtype, list[Chunk]]
+
+_EXPECTED_NAMES = (
+    "torch.distributed.checkpoint.",
+    "torch.Size",
+    "torch.serialization._get_layout",
+    "pathlib.",
+    "collections.OrderedDict",
+    "megatron.core.dist_checkpointing.",
+)
+
+
+@dataclass
+class Metadata:
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
+    objects: dict[str, Span] = field(default_factory=dict)
+    #: The logical shapes of tensors that Megatron 0.8 to 0.15 stored flattened.
+    unflattened_shapes: dict[str, Shape] = field(default_factory=dict)
+    #: The optional attributes that are set, which tell the writers apart.
+    attributes: set[str] = field(default_factory=set)
+    #: Classes and functions that no known writer puts there.
+    foreign: list[str] = field(default_factory=list)
+
+
+def decode(data: bytes, source: object) -> Metadata:
+    with parsing(source, "the metadata of a distributed checkpoint"):
+        root, names = load_records(data, source)
+        foreign = sorted(name for name in names if not name.startswith(_EXPECTED_NAMES) and name.count(".") > 0)
+        foreign = [
+            name for name in foreign if not isinstance(vars(torch).get(name.removeprefix("torch.")), torch.dtype)
+        ]
+        if not hasattr(root, "state_dict_metadata"):
+            raise ValueError(f"it holds no list of tensors; it names {foreign[:5]}, none of which was run")
+        limits.enforce(f"The number of chunks in {source}", len(root.storage_data), limits.CHUNKS)
+        spans: dict[tuple[str, Any], Span] = {}
+        for index, stored in root.storage_data.items():
+            if getattr(stored, "transform_descriptors", None):
+                raise CheckpointError(f"{source} lists compressed or encrypted items, which are not supported.")
+            spans[index.fqn, getattr(index, "offset", None)] = (stored.relative_path, stored.offset, stored.length)
+        metadata = Metadata(
+            foreign=foreign, attributes={name for name, value in vars(root).items() if value is not None}
+        )
+        for key, entry in root.state_dict_metadata.items():
+            if not isinstance(key, str):
+                raise TypeError("a key is not text")
+            if hasattr(entry, "chunks"):
+                if not isinstance(entry.properties.dtype, torch.dtype):
+                    raise TypeError(f"{key} has no known dtype")
+                # FSDP2 writes empty chunks, which may share their offset with a real one.
+                chunks = [(c.offsets, c.sizes, spans[key, c.offsets]) for c in entry.chunks if 0 not in c.sizes]
+                metadata.tensors[key] = (checked_shape(entry.size, key), entry.properties.dtype, chunks)
+            else:
+                metadata.objects[key] = spans[key, None]
+        for key, extra in (getattr(root, "mcore_data", None) or {}).items():
+            if key in metadata.tensors and "nd_reformulated_orig_global_shape" in extra:
+                metadata.unflattened_shapes[key] = checked_shape(extra["nd_reformulated_orig_global_shape"], key)
+        return metadata
+
+
+# Encoding spells out the pickle's instructions. That is many times faster than pickling PyTorch's own classes,
+# and gives only the fields that every PyTorch from 2.3 on knows, whichever one is installed.
+
+_PACKAGE = "torch.distributed.checkpoint."
+_REMEMBERED: dict[str, bytes] = {}
+_PREAMBLE = bytearray(pickle.PROTO + b"\x04")
+
+
+def _text(text: str) -> bytes:
+    data = text.encode()
+    if len(data) < 256:
+        return pickle.SHORT_BINUNICODE + bytes([len(data)]) + data
+    return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
+
+
+def _number(number: int) -> bytes:
+    return (
+        struct.pack("<ci", pickle.BININT, number) if number < 1 << 31 else struct.pack("<cBq", pickle.LONG1, 8, number)
+    )
+
+
+def _global(name: str) -> bytes:
+    module, _, attribute = name.rpartition(".")
+    return _text(module) + _text(attribute) + pickle.STACK_GLOBAL
+
+
+def _once(value: bytes) -> bytes:
+    """Define a value at the start of the pickle, and return the two bytes that fetch it."""
+    slot = bytes([len(_REMEMBERED)])
+    if value.hex() not in _REMEMBERED:
+        _PREAMBLE.extend(value + pickle.BINPUT + slot + pickle.POP)
+        _REMEMBERED[value.hex()] = pickle.BINGET + slot
+    return _REMEMBERED[value.hex()]
+
+
+def _template(name: str, *attributes: str) -> bytes:
+    """An instance of a class, with a ``%s`` for each attribute's value."""
+    start = _once(_global(_PACKAGE + name)) + pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK
+    return start + b"".join(_once(_text(each)) + b"%s" for each in attributes) + pickle.SETITEMS + pickle.BUILD
+
+
+_SIZE = _once(_global("torch.Size"))
+_ROOT = _template("metadata.Metadata", "state_dict_metadata", "storage_data")
+_TENSOR = _template("metadata.TensorStorageMetadata", "properties", "size", "chunks")
+_BYTES = _template("metadata.BytesStorageMetadata")
+_CHUNK = _template("metadata.ChunkStorageMetadata", "offsets", "sizes")
+_INDEX = _template("metadata.MetadataIndex", "fqn", "offset", "index")
+_SPAN = _template("filesystem._StorageInfo", "relative_path", "offset", "length")
+
+
+def _call(function: bytes, argument: bytes) -> bytes:
+    return function + argument + pickle.TUPLE1 + pickle.REDUCE
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _size(shape: Shape) -> bytes:
+    return _call(_SIZE, pickle.MARK + b"".join(map(_number, shape)) + pickle.TUPLE)
+
+
+def _properties(dtype: torch.dtype) -> bytes:
+    layout = _call(_global("torch.serialization._get_layout"), _text("torch.strided"))
+    contiguous = _call(_global(_PACKAGE + "metadata._MEM_FORMAT_ENCODING"), _number(0))
+    state = _global(f"torch.{dtype_name(dtype)}") + layout + pickle.NEWFALSE + contiguous + pickle.NEWFALSE
+    new = _global(_PACKAGE + "metadata.TensorProperties") + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+    return new + pickle.MARK + state + pickle.TUPLE + pickle.BUILD
+
+
+def encode(tensors: Mapping[str, TensorEntry], objects: Mapping[str, Span]) -> bytes:
+    preamble, properties = bytearray(_PREAMBLE), {}
+    for slot, dtype in enumerate(dict.fromkeys(dtype for _, dtype, _ in tensors.values()), len(_REMEMBERED)):
+        preamble += _properties(dtype) + pickle.BINPUT + bytes([slot]) + pickle.POP
+        properties[dtype] = pickle.BINGET + bytes([slot])
+    file_name = functools.cache(_text)
+    entries, spans = [], []
+
+    def add_span(key: bytes, offset: bytes, span: Span) -> None:
+        spans.append(
+            _INDEX % (key, offset, pickle.NONE) + _SPAN % (file_name(span[0]), _number(span[1]), _number(span[2]))
+        )
+
+    for name, (shape, dtype, chunks) in tensors.items():
+        key, listed = _text(name), []
+        for offset, chunk_shape, span in chunks:
+            listed.append(_CHUNK % (_size(offset), _size(chunk_shape)))
+            add_span(key, _size(offset), span)
+        chunk_list = pickle.MARK + b"".join(listed) + pickle.LIST
+        entries.append(key + _TENSOR % (properties[dtype], _size(shape), chunk_list))
+    for name, span in objects.items():
+        entries.append(_text(name) + _BYTES)
+        add_span(_text(name), pickle.NONE, span)
+    dicts = tuple(pickle.MARK + b"".join(items) + pickle.DICT for items in (entries, spans))
+    return bytes(preamble) + _ROOT % dicts + pickle.STOP

@@ -1,0 +1,239 @@
+"""Megatron's torch_dist backend, and the plain PyTorch distributed checkpoint (DCP) that it is built on."""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from shardbook.checkpoint import Checkpoint, SavedObject
+from shardbook.errors import CheckpointError, DamagedCheckpointError
+from shardbook.formats import dcp_metadata
+from shardbook.formats.dcp_item import Framings, Item
+from shardbook.formats.dcp_metadata import Span, TensorEntry
+from shardbook.formats.megatron_folder import (
+    COMMON,
+    MARKER,
+    Piece,
+    Shards,
+    as_common_state,
+    chunk_boxes,
+    fill_shared,
+    read_config,
+    unfinished,
+)
+from shardbook.formats.torch_load import saved_object
+from shardbook.formats.torch_save import object_bytes, tensor_framing, write_tensor
+from shardbook.formats.writing import WriteOptions, write_folder
+from shardbook.geometry import Box, Shape, flat_range_boxes
+from shardbook.storage.location import File, Location, MemoryFile, PathLike
+from shardbook.storage.output import Output
+from shardbook.storage.threads import in_threads
+from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, flat_views
+
+INDEX = ".metadata"
+#: Where Megatron keeps the common state from 0.19 on.
+COMMON_OBJECT = "common_state/shard_0_1"
+
+
+def detect(location: Location) -> bool:
+    if not location.is_dir():
+        return False
+    names = location.names()
+    if INDEX in names or any(name.endswith(".distcp") for name in names):
+        return True
+    return COMMON in names and MARKER in names
+
+
+def read(location: Location) -> Checkpoint:
+    shards = TorchDistShards(location)
+    problems = tuple(f"{location / INDEX} names {name}, which was not run." for name in shards.metadata.foreign)
+    return shards.checkpoint("torch_dist" if shards.is_megatron else "dcp", {"writer": shards.writer()}, problems)
+
+
+class TorchDistShards(Shards):
+    def __init__(self, folder: Location, verify: bool = True) -> None:
+        super().__init__(folder, verify)
+        self._files: dict[str, File] = {}
+        self._framings: Framings = {}
+        config = read_config(folder)
+        self.is_megatron = config is not None
+        if config and config.sharded_backend != "torch_dist":
+            raise CheckpointError(f"{folder} has the backend {config.sharded_backend!r}; expected torch_dist or zarr.")
+        if not config and (
+            not (folder / INDEX).is_file() or (folder / COMMON).is_file() or self._has_megatron_traces()
+        ):
+            raise unfinished(folder)
+
+    def _has_megatron_traces(self) -> bool:
+        return "mcore_data" in self.metadata.attributes or COMMON_OBJECT in self.metadata.objects
+
+    @cached_property
+    def metadata(self) -> dcp_metadata.Metadata:
+        return dcp_metadata.decode(self.manifest.read_checked(self.folder, INDEX), self.folder / INDEX)
+
+    def writer(self) -> str:
+        if self.manifest.files:
+            return "Shardbook"
+        if not self.is_megatron:
+            return "PyTorch DCP"
+        if COMMON_OBJECT in self.metadata.objects:
+            return "Megatron Core 0.19 or later"
+        if "all_local_plans" in self.metadata.attributes:
+            return "Megatron Core after 0.8 and before 0.19"
+        return "Megatron Core 0.8 era" if "mcore_data" in self.metadata.attributes else "unknown"
+
+    @cached_property
+    def described(self) -> Mapping[str, tuple[Shape, torch.dtype]]:
+        logical = self.metadata.unflattened_shapes
+        return {key: (logical.get(key, shape), dtype) for key, (shape, dtype, _) in self.metadata.tensors.items()}
+
+    def _file(self, span: Span, key: str) -> File:
+        name, offset, length = span
+        if name not in self._files:
+            if not (self.folder / name).exists():
+                raise DamagedCheckpointError(
+                    f"{self.folder / name} is missing; it holds part of {key!r}. "
+                    "If each node kept its own shards, collect them with `shardbook join`."
+                )
+            self._files[name] = (self.folder / name).file()
+        file = self._files[name]
+        if operator.index(offset) < 0 or not 0 <= operator.index(length) <= file.size - offset:
+            file.require(offset, length, f"part of {key!r}")
+        return file
+
+    def tensor(self, key: str) -> LazyTensor:
+        shape, dtype, chunks = self.metadata.tensors[key]
+        tiles = []
+        for offset, chunk_shape, span in chunks:
+            item: LazyTensor
+            try:
+                item = Item(key, chunk_shape, dtype, self._file(span, key), *span[1:], self._framings, self.verify)
+            except DamagedCheckpointError as error:
+                item = Computed(chunk_shape, dtype, self._lose(error))
+            tiles.append(Tile(Box(offset, chunk_shape), item))
+        stored = Mosaic(shape, dtype, tiles, f"{key!r} in {self.folder}")
+        logical = self.metadata.unflattened_shapes.get(key)
+        return stored if logical is None else _unflattened(stored, logical, key)
+
+    def _object(self, key: str) -> SavedObject:
+        span = self.metadata.objects[key]
+        try:
+            file = self._file(span, key)
+        except DamagedCheckpointError as error:
+            return SavedObject(MemoryFile(span[0], b""), self._lose(error))
+        return saved_object(file.part(*span[1:], f"{file.label} ({key!r})"), self.is_megatron and _is_sharded_name(key))
+
+    def objects(self) -> dict[str, SavedObject]:
+        return {key: self._object(key) for key in self.metadata.objects if key != COMMON_OBJECT}
+
+    def common(self) -> tuple[dict[Any, Any], File | None]:
+        if not self.is_megatron:
+            return {}, None
+        if (self.folder / COMMON).exists() or COMMON_OBJECT not in self.metadata.objects:
+            return super().common()
+        saved = self._object(COMMON_OBJECT)
+        return as_common_state(saved.load(), saved.file), None
+
+
+def _is_sharded_name(key: str) -> bool:
+    """Megatron wraps these objects in a list. Plain DCP's, under other names, are bare."""
+    return "/shard_" in key
+
+
+def _unflattened(stored: Mosaic, shape: Shape, key: str) -> LazyTensor:
+    """Undo Megatron's layout for flattened tensors: a grid of shards, with each shard flat along a last axis."""
+    *grid, flat_length = stored.shape
+    shard = tuple(length // max(cells, 1) for length, cells in zip(shape, grid, strict=True))
+    if math.prod(shard) != flat_length or math.prod(shape) != stored.numel:
+        raise DamagedCheckpointError(f"{key!r} is stored as {stored.shape}, which cannot unflatten to {shape}.")
+    tiles = []
+    for (offset, size), item in stored.tiles:
+        corner, done = tuple(map(operator.mul, offset, shard)), 0
+        for box in flat_range_boxes(shard, offset[-1], offset[-1] + size[-1]):
+            tiles.append(
+                Tile(box.shifted(corner), item.reshape(size[-1:]).narrow(0, done, box.numel).reshape(box.shape))
+            )
+            done += box.numel
+    return Mosaic(shape, stored.dtype, tiles, repr(key))
+
+
+def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
+    write_folder(checkpoint, target, options, lambda output: fill(checkpoint, output, options))
+
+
+def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
+    """Write `checkpoint` into `output`. Collective."""
+    fill_shared(checkpoint, output, "torch_dist", options)
+    tensors = options.team.share(list(checkpoint.tensors.items()), lambda named: named[1].nbytes)
+    pieces = [
+        Piece(key, tensor.shape, box, tensor.window(box)) for key, tensor in tensors for box in chunk_boxes(tensor)
+    ]
+    objects = checkpoint.objects.entries if options.team.leads else {}
+    write_shards(
+        pieces, {key: object_bytes(entry, _is_sharded_name(key)) for key, entry in objects.items()}, output, options
+    )
+
+
+#: A written item: its key and span and, for a chunk, the tensor's shape and dtype and the chunk's offset and shape.
+Written = tuple[str, Span, tuple[Shape, torch.dtype, Shape, Shape] | None]
+
+
+def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: Output, options: WriteOptions) -> None:
+    """Write this rank's data files, then the index of everybody's. Collective."""
+
+    def write_file(number: int, jobs: list[Piece | tuple[str, bytes]]) -> list[Written]:
+        name = f"__{options.team.rank}_{number}.distcp"
+        written: list[Written] = []
+        with output.create(name) as sink:
+            sink.block_bytes = options.io_block_bytes or sink.block_bytes
+            for job in jobs:
+                start, chunk = sink.position, None
+                if isinstance(job, Piece):
+                    head, tail = tensor_framing(job.box.shape, job.data.dtype)
+                    sink.write(head)
+                    crc = write_tensor(sink, job.data, options.block_bytes, options.progress)
+                    sink.write(crc.to_bytes(4, "little").join(tail))
+                    chunk = (job.global_shape, job.data.dtype, *job.box)
+                else:
+                    sink.write(job[1])
+                written.append((job[0], (name, start, sink.position - start), chunk))
+        return written
+
+    chunks = list(_in_boxes(pieces))
+    sizes = [piece.data.nbytes for piece in chunks] + [len(data) for data in objects.values()]
+    files = in_threads([*chunks, *objects.items()], sizes, options.thread_count, write_file)
+    index = options.team.plan([item for file in files for item in file], build_index)
+    if index is not None:
+        output.write_bytes(INDEX, index)
+
+
+def _in_boxes(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Store a flat range as the boxes it covers, so that every loader sees the tensor's logical shape."""
+    for piece in pieces:
+        if piece.flat_start is None:
+            if 0 not in piece.box.shape or 0 in piece.global_shape:
+                yield piece
+        else:
+            assert isinstance(piece.data, torch.Tensor)
+            for box, data in flat_views(piece.box.shape, piece.flat_start, piece.data):
+                yield Piece(piece.key, piece.global_shape, box.shifted(piece.box.offset), data)
+
+
+def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
+    """The ``.metadata`` file for the leader to write, and nothing for the other ranks."""
+    tensors: dict[str, TensorEntry] = {}
+    objects: dict[str, Span] = {}
+    seen = set()
+    for written in written_by_rank:
+        for key, span, chunk in written:
+            if chunk is None:
+                objects.setdefault(key, span)
+            elif (key, chunk[2]) not in seen:
+                seen.add((key, chunk[2]))
+                tensors.setdefault(key, (chunk[0], chunk[1], []))[2].append((chunk[2], chunk[3], span))
+    if clash := tensors.keys() & objects.keys():
+        raise CheckpointError(f"{min(clash)!r} names both a tensor and an object.")
+    return [dcp_metadata.encode(tensors, objects), *[None] * (len(written_by_rank) - 1)]
