@@ -1,0 +1,113 @@
+"""What Megatron-LM's trainer saves: a tracker file, and for each iteration a distributed checkpoint or rank files."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import DamagedCheckpointError
+from shardbook.formats import rank_files, state_dicts
+from shardbook.formats.nemo import read_sharded
+from shardbook.formats.torch_load import torch_load
+from shardbook.storage.location import Location
+from shardbook.tensors import LazyTensor
+
+TRACKER, RANK_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
+_ITERATION = re.compile(r"iter_(\d+)|release")
+_PER_RANK_STATE = re.compile(r"model\d*|optimizer|rng_state|.*_rng_state|rng_tracker_states|rerun_state_machine")
+
+
+def _first_rank_file(folder: Location) -> Location | None:
+    files = (folder / name / RANK_FILE for name in rank_files.rank_folders(folder))
+    return next((file for file in files if file.is_file()), None)
+
+
+def detect(location: Location) -> bool:
+    if not location.is_dir():
+        return False
+    in_run = _ITERATION.fullmatch(location.name) and (location.parent / TRACKER).is_file()
+    return bool(in_run) or (location / TRACKER).is_file() or _first_rank_file(location) is not None
+
+
+def read(location: Location) -> Checkpoint:
+    folder = _tracked_iteration(location) if (location / TRACKER).is_file() else location
+    first = _first_rank_file(folder)
+    if first is None and rank_files.rank_folders(folder):
+        raise DamagedCheckpointError(f"The rank folders of {folder} have no {RANK_FILE}.")
+    checkpoint = read_sharded(folder) if first is None else _read_rank_files(folder, first)
+    named = _ITERATION.fullmatch(folder.name)
+    step = int(named[1]) if checkpoint.step is None and named and named[1] else checkpoint.step
+    return replace(checkpoint, format="megatron_lm", location=folder, step=step)
+
+
+def _tracked_iteration(run: Location) -> Location:
+    text = (run / TRACKER).file().read_text().strip()
+    if not re.fullmatch(r"[0-9]{1,18}|release", text):
+        raise DamagedCheckpointError(
+            f"{run / TRACKER} should hold a number or 'release', but holds {text[:40]!r}. Give an iter_* folder."
+        )
+    folder = run / (text if text == "release" else f"iter_{int(text):07d}")
+    if not folder.is_dir():
+        raise DamagedCheckpointError(
+            f"{run / TRACKER} selects {folder.name}, which is missing. `shardbook latest` finds the newest whole one."
+        )
+    return folder
+
+
+def _load(file: Location) -> dict[Any, Any]:
+    return state_dicts.require_dict(torch_load(file.file(), lazy=True), file)
+
+
+def _read_rank_files(folder: Location, first: Location) -> Checkpoint:
+    saved = _load(first)
+    args = dict(vars(saved["args"])) if "args" in saved else {}
+    args.setdefault("tensor_model_parallel_size", args.get("model_parallel_size"))  # its name before pipelines
+    layout, files = rank_files.find_rank_files(folder, RANK_FILE, args, megatron=True)
+    loaded = {rank: saved if rank == rank_files.Rank() else _load(file) for rank, file in files.items()}
+    state_dicts.require_one_step(loaded.values(), folder)
+    states = {}
+    for rank, state in loaded.items():
+        chunks = state_dicts.model_chunks(state) or [state["model"]]
+        version = state.get("checkpoint_version", 0)
+        states[rank] = [_modernised(state_dicts.flatten(chunk, files[rank]), version, args) for chunk in chunks]
+    merger = rank_files.Merger(layout, args, folder)
+    tensors, objects = state_dicts.tensors_and_objects(merger.merge(states))
+
+    details = {"weights": "per-rank", "layout": str(layout)}
+    if saved.get("optimizer") or (first.parent / "distrib_optim.pt").is_file():
+        details["optimizer"] = "not read: per-rank files do not say which weight each moment belongs to"
+    common = {key: value for key, value in saved.items() if not _PER_RANK_STATE.fullmatch(str(key))}
+    if common.get("checkpoint_version", 0) < 2:
+        details["QKV rows"] = f"reordered from checkpoint version {common.get('checkpoint_version', 0)}"
+        common["checkpoint_version"] = 3.0
+    return Checkpoint(
+        "megatron_lm",
+        tensors,
+        state_dicts.with_small_tensors_read(common),
+        objects,
+        step=state_dicts.recorded_step(common),
+        details=details,
+        problems=tuple(merger.problems),
+    )
+
+
+def _modernised(entries: Mapping[str, Any], version: float, args: Mapping[str, Any]) -> dict[str, Any]:
+    """One rank's entries after the repairs that Megatron makes when it loads an old file."""
+    modern = {}
+    for name, value in entries.items():
+        if name.startswith("language_model."):
+            name = name.replace(".transformer.", ".encoder.", 1).replace(".attention.", ".self_attention.")
+        if version < 2 and (fused := re.search(r"\.(query_)?key_value\.(weight|bias)$", name)):
+            head_size = args.get("kv_channels") or args["hidden_size"] // args["num_attention_heads"]
+            value = _head_by_head(value, 3 if fused[1] else 2, head_size, version)
+        modern[name] = value
+    return modern
+
+
+def _head_by_head(fused: LazyTensor, parts: int, head_size: int, version: float) -> LazyTensor:
+    """Put rows in the order (head, part, position), from (part, head, position) or, in 1.0, (head, position, part)."""
+    heads = fused.shape[0] // (parts * head_size)
+    stored, order = ((parts, heads, head_size), (1, 0, 2)) if version == 0 else ((heads, head_size, parts), (0, 2, 1))
+    columns = fused.numel // fused.shape[0]
+    return fused.reshape((*stored, columns)).permute(*order, 3).reshape(fused.shape)

@@ -1,0 +1,199 @@
+"""A ``.nemo``: ``model_config.yaml``, the weights and the artifacts, in a tar or a folder."""
+
+import copy
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
+from shardbook.formats import rank_files, state_dicts, torch_dist, zarr
+from shardbook.formats.rank_files import Layout
+from shardbook.formats.torch_load import torch_load
+from shardbook.formats.torch_save import torch_save
+from shardbook.formats.writing import WriteOptions, write_file
+from shardbook.formats.yaml_config import read_yaml, yaml_bytes
+from shardbook.storage.location import File, Location, MemoryFile, PathLike, locate
+from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.sink import Sink
+from shardbook.storage.tar import TarLocation, as_folder, tar_output
+from shardbook.team import Team
+
+CONFIG, WEIGHTS_FILE, WEIGHTS_FOLDER = "model_config.yaml", "model_weights.ckpt", "model_weights"
+_REFERENCE = "nemo:"
+_PACKED_NAME = re.compile(r"[0-9a-f]{32}_.+")
+
+
+def _is_weights(name: str) -> bool:
+    return name in (WEIGHTS_FILE, WEIGHTS_FOLDER) or bool(rank_files.RANK_FOLDER.fullmatch(name))
+
+
+def _top(location: Location) -> Location | None:
+    """The folder that holds the members, if `location` is a .nemo."""
+    folder = as_folder(location)
+    if folder is None:
+        return None
+    if location.is_dir():  # a Hugging Face folder may keep a model_config.yaml for reference
+        is_nemo = (folder / CONFIG).is_file() and (
+            any(map(_is_weights, folder.names())) or not (folder / "config.json").exists()
+        )
+        return folder if is_nemo else None
+    # People who pack one by hand often include the folder itself.
+    enclosed = [child for child in folder.children() if (child / CONFIG).is_file()]
+    if (folder / CONFIG).is_file() or (folder / WEIGHTS_FILE).is_file():
+        return folder
+    return enclosed[0] if len(enclosed) == 1 else None
+
+
+def detect(location: Location) -> bool:
+    return _top(location) is not None
+
+
+def read(location: Location) -> Checkpoint:
+    folder = _top(location) or location
+    manifest = Manifest.read(folder)
+    config = read_yaml(MemoryFile(str(folder / CONFIG), manifest.read_checked(folder, CONFIG)))
+    if isinstance(config.get("model"), dict) and "target" not in config:
+        config = config["model"]
+    weights = read_sharded(folder / WEIGHTS_FOLDER) if (folder / WEIGHTS_FOLDER).is_dir() else _read(folder, config)
+
+    artifacts = files_under(folder, skip=lambda name: name in (CONFIG, MANIFEST) or _is_weights(name))
+    container = "gzip tar" if isinstance(folder, TarLocation) and folder.compressed else "tar"
+    if not isinstance(folder, TarLocation):
+        # The folder may hold anything else, the archive that it was unpacked from included.
+        named = {posixpath.basename(text.removeprefix(_REFERENCE)) for _, _, text in _texts(config)}
+        artifacts = {name: file for name, file in artifacts.items() if name in named or _PACKED_NAME.fullmatch(name)}
+        container = "folder"
+    problems = [
+        f"The config names the artifact {holder[key]!r}, which is not in {location}."
+        for holder, key in _broken_references(config, artifacts)
+    ]
+    if location.is_file() and str(folder) != str(location):
+        problems.append(f"The members lie inside the folder {folder.name!r}, where NeMo will not look for them.")
+    details = {"container": container, **weights.details}
+    if "nemo_version" in config:
+        details["NeMo version"] = str(config["nemo_version"])
+    return replace(
+        weights,
+        format="nemo",
+        config=config,
+        artifacts=artifacts,
+        location=location,
+        details=details,
+        notes=manifest.notes,
+        problems=(*weights.problems, *problems),
+    )
+
+
+def read_sharded(folder: Location) -> Checkpoint:
+    """The distributed checkpoint that a container holds in `folder`, of either backend."""
+    backend = next((module for module in (zarr, torch_dist) if module.detect(folder)), None)
+    if backend is None:
+        raise DamagedCheckpointError(f"{folder} should hold a distributed checkpoint, but has no metadata.json.")
+    weights: Checkpoint = backend.read(folder)
+    return replace(weights, details={"weights": "sharded", "backend": weights.format, **weights.details})
+
+
+def _read(folder: Location, config: Mapping[str, Any]) -> Checkpoint:
+    """Regular weights: one file, or one for each rank."""
+
+    def load(file: Location) -> dict[str, Any]:
+        return state_dicts.require_dict(torch_load(file.file(), lazy=True), file)
+
+    if (folder / WEIGHTS_FILE).is_file() or not rank_files.rank_folders(folder):
+        state = load(folder / WEIGHTS_FILE)
+        tensors, objects = state_dicts.tensors_and_objects(state_dicts.flatten(state, folder / WEIGHTS_FILE))
+        return Checkpoint("nemo", tensors, state_dicts.module_versions(state), objects, details={"weights": "regular"})
+    layout, files = rank_files.find_rank_files(folder, WEIGHTS_FILE, config)
+    merger = rank_files.Merger(layout, config, folder)
+    merged = merger.merge({rank: [state_dicts.flatten(load(file), file)] for rank, file in files.items()})
+    tensors, objects = state_dicts.tensors_and_objects(merged)
+    details = {"weights": "per-rank", "layout": str(layout)}
+    return Checkpoint("nemo", tensors, objects=objects, details=details, problems=tuple(merger.problems))
+
+
+def files_under(folder: Location, skip: Callable[[str], bool] = lambda name: False) -> dict[str, File]:
+    """The files of a folder by relative path. An archive's subfolders count, and a few levels of any other's."""
+
+    def walk(inside: Location, prefix: str) -> Iterator[tuple[str, File]]:
+        for child in inside.children():
+            if child.name.startswith("._") or skip(prefix + child.name):  # macOS adds ._ files to what it packs
+                continue
+            if child.is_file():
+                yield prefix + child.name, child.file()
+            elif child.is_dir() and (isinstance(child, TarLocation) or prefix.count("/") < 2):
+                yield from walk(child, f"{prefix}{child.name}/")
+
+    return dict(walk(folder, ""))
+
+
+def _texts(value: Any) -> Iterator[tuple[Any, Any, str]]:
+    """Each string in a config, after the container and the key that hold it."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, str):
+            yield value, key, item
+        elif isinstance(item, dict | list):
+            yield from _texts(item)
+
+
+def _broken_references(config: dict[str, Any], artifacts: Mapping[str, File]) -> list[tuple[Any, Any]]:
+    members = {*artifacts, *(name.partition("/")[0] for name in artifacts)}
+    return [
+        (holder, key)
+        for holder, key, text in _texts(config)
+        if text.startswith(_REFERENCE) and text.removeprefix(_REFERENCE) not in members
+    ]
+
+
+def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
+    """Pack a plain tar. The weights keep their source's arrangement unless `options` ask for per-rank files."""
+    if reserved := [name for name in checkpoint.artifacts if name in (CONFIG, MANIFEST) or _is_weights(name)]:
+        raise CheckpointError(f"An artifact cannot be named {some(reserved)}: a .nemo uses that name itself.")
+    config = copy.deepcopy(checkpoint.config)
+    for holder, key in _broken_references(config, checkpoint.artifacts):
+        warn(f"The artifact {holder[key]!r} is missing, so the field {key!r} is left empty in {CONFIG}.")
+        holder[key] = None
+    sharded = checkpoint.details.get("weights") == "sharded" and not (options.tp or options.pp)
+    states = {} if sharded else _regular_files(checkpoint, config, options)
+
+    def fill(sink: Sink) -> None:
+        with tar_output(sink, locate(target), checkpoint.notes, options.compress) as output:
+            for name, file in checkpoint.artifacts.items():
+                output.copy(name, file)
+            output.write_bytes(CONFIG, yaml_bytes(config))
+            if sharded:
+                _write_sharded(checkpoint, output, options)
+            for name, state in states.items():
+                with output.create(name) as member:
+                    torch_save(state, member, options.block_bytes, options.progress)
+
+    write_file(checkpoint, target, options, fill)
+
+
+def _write_sharded(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
+    backend = zarr if checkpoint.format == "nemo" and checkpoint.details.get("backend") == "zarr" else torch_dist
+    with output.subfolder(WEIGHTS_FOLDER) as inner:
+        # A tar is one stream, so the leader writes all of it.
+        backend.fill(replace(checkpoint, config={}, artifacts={}, notes={}), inner, replace(options, team=Team()))
+
+
+def _regular_files(checkpoint: Checkpoint, config: dict[str, Any], options: WriteOptions) -> dict[str, Any]:
+    """The state dict of each weights file. `config` is made to state their layout."""
+    extra = [name for name in checkpoint.tensors if name.startswith("optimizer.state.")]
+    if extra:
+        raise CheckpointError(f"A .nemo holds no optimizer state, such as {some(extra, 2)}. Pass --no-optimizer.")
+    if sharded := [name for name in checkpoint.objects if "/shard_" in name]:
+        raise CheckpointError(f"Regular weights cannot hold sharded objects, such as {some(sharded, 2)}.")
+    layout = Layout(options.tp or 1, options.pp or 1)
+    from_rank_files = checkpoint.details.get("weights") == "per-rank"
+    if from_rank_files and checkpoint.format == "nemo" and not (options.tp or options.pp):
+        layout = Layout.of(config)._replace(ep=1)
+    if options.tp or options.pp or from_rank_files:
+        config.update(rank_files.with_layout(config, layout))
+    entries = {**checkpoint.tensors, **checkpoint.objects}
+    if layout == Layout():
+        return {WEIGHTS_FILE: state_dicts.as_state_dict(entries, checkpoint)}
+    states = rank_files.split(entries, layout, config)
+    return {f"{layout.nemo_folder(rank)}/{WEIGHTS_FILE}": state for rank, state in states.items()}

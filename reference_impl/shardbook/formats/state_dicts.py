@@ -1,0 +1,104 @@
+"""Between what ``torch.save`` was given, a nest of dicts, and a checkpoint's flat names."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from shardbook import limits
+from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.errors import CheckpointError, DamagedCheckpointError, some
+from shardbook.tensors import LazyTensor
+
+#: The key of ``common`` that keeps the module versions which ``load_state_dict`` consults.
+MODULE_VERSIONS = "state_dict_metadata"
+_SMALL_BYTES = 64 << 10
+_MOST_ENTRIES = limits.YAML_NODES
+
+
+def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts, and of lists of tensors or dicts, under their keys joined by dots."""
+    visits = itertools.count()
+
+    def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+        limits.enforce(f"The number of entries in {source}", next(visits), _MOST_ENTRIES)
+        if isinstance(value, list | tuple) and any(isinstance(item, LazyTensor | dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict) and not name.endswith("_extra_state."):
+            for key, item in value.items():
+                yield from leaves(item, f"{name}{key}.")
+        else:
+            yield name[:-1], value
+
+    flat: dict[str, Any] = {}
+    for name, value in leaves(state, prefix):
+        if name in flat:
+            raise CheckpointError(f"Two entries of {source} are both named {name!r} once their keys are joined.")
+        flat[name] = value
+    return flat
+
+
+def require_dict(value: Any, source: object) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise DamagedCheckpointError(f"{source} should hold a state dict, but holds a {type(value).__name__}.")
+    return value
+
+
+def with_small_tensors_read(value: Any, seen: dict[int, Any] | None = None) -> Any:
+    """Read the counters and scores inside `value`, in place. Large tensors stay lazy, and can be saved as they are."""
+    seen = {} if seen is None else seen
+    if id(value) in seen:
+        return seen[id(value)][1]
+    result = value
+    seen[id(value)] = value, value
+    if isinstance(value, LazyTensor) and value.nbytes <= _SMALL_BYTES:
+        result = value.read()
+    elif isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = with_small_tensors_read(value[key], seen)
+    elif type(value) is tuple:
+        result = tuple(with_small_tensors_read(item, seen) for item in value)
+    seen[id(value)] = value, result
+    return result
+
+
+def is_weight(name: str, value: Any) -> bool:
+    """Whether a state dict entry is a tensor of the model. Extra state is opaque, even when it is stored as bytes."""
+    return isinstance(value, LazyTensor) and not name.endswith("_extra_state")
+
+
+def tensors_and_objects(entries: Mapping[str, Any]) -> tuple[dict[str, LazyTensor], Objects]:
+    tensors = {name: value for name, value in entries.items() if is_weight(name, value)}
+    for name, tensor in tensors.items():
+        if tensor.record is not None and tensor.record.length == tensor.nbytes:
+            tensor.record.name = name
+    return tensors, Objects(with_small_tensors_read({name: entries[name] for name in entries if name not in tensors}))
+
+
+def module_versions(state: Any) -> dict[str, Any]:
+    """The entry of ``common`` for a state dict's ``_metadata``, or none if every module is at its first version."""
+    stored = getattr(state, "_metadata", None)
+    versions = {name: each for name, each in stored.items() if each != {"version": 1}} if stored else {}
+    return {MODULE_VERSIONS: versions} if versions else {}
+
+
+def as_state_dict(entries: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """`entries` as ``Module.state_dict`` would return them."""
+    state = collections.OrderedDict(entries)
+    if MODULE_VERSIONS in checkpoint.common:
+        vars(state)["_metadata"] = checkpoint.common[MODULE_VERSIONS]
+    return state
+
+
+def recorded_step(state: Mapping[Any, Any]) -> int | None:
+    return next((state[key] for key in ("global_step", "iteration", "step") if type(state.get(key)) is int), None)
+
+
+def require_one_step(states: Iterable[Mapping[Any, Any]], source: object) -> None:
+    if len(steps := set(map(recorded_step, states))) > 1:
+        raise DamagedCheckpointError(f"The ranks' files of {source} come from different steps: {some(steps)}.")
+
+
+def model_chunks(state: Mapping[Any, Any]) -> list[Any]:
+    """The entries ``model0``, ``model1`` and so on, in which a rank of a virtual pipeline saves its stages."""
+    return [state[key] for key in itertools.takewhile(state.__contains__, map("model{}".format, itertools.count()))]
