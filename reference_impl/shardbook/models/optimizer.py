@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardbook.checkpoint import Checkpoint, Objects
-from shardbook.errors import CheckpointError
+from shardbook.errors import CheckpointError, parsing
 from shardbook.models.ledger import Ledger
 
 _OPTIMIZER = re.compile(r"(\w+\.)?(optim|optimizers?|optimizer_states|optimizer_state_dict)([./]|$)")
@@ -103,7 +103,7 @@ def made_reshardable(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
 
     def rewritten(value: Any, depth: int = 0) -> Any:
         if any(value is state for state in old):
-            return _reshardable_state(value)
+            return _reshardable_state(value, checkpoint.step, ledger)
         if depth == 2 or type(value) not in (dict, list):
             return value
         if isinstance(value, dict):
@@ -113,7 +113,10 @@ def made_reshardable(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
     common = {name: rewritten(each) if is_optimizer_state(name) else each for name, each in checkpoint.common.items()}
     # Megatron's trainer reads the format from here, before it asks for any tensor.
     flags = common.get("content_metadata")
+    chained = any(name.startswith("chained_") for name in checkpoint.tensors)
     common["content_metadata"] = {
+        "singleton_local_shards": False,
+        "chained_optim_avoid_prefix": not chained,
         **(flags if isinstance(flags, dict) else {}),
         "distrib_optim_sharding_type": _RESHARDABLE,
     }
@@ -124,7 +127,16 @@ def made_reshardable(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, common=common)
 
 
-def _reshardable_state(state: dict[Any, Any]) -> dict[Any, Any]:
-    # `param_state` holds step counts by each rank's own parameter numbers, which mean nothing on another layout.
-    # Megatron takes the step from the parameter groups.
-    return {**{key: value for key, value in state.items() if key != "param_state"}, _TYPE_FIELD: _RESHARDABLE}
+def _reshardable_state(state: dict[Any, Any], iteration: int | None, ledger: Ledger) -> dict[Any, Any]:
+    """Move Adam's step count out of ``param_state``, whose parameter numbers are one rank's, into each group."""
+    new = {**{key: value for key, value in state.items() if key != "param_state"}, _TYPE_FIELD: _RESHARDABLE}
+    with parsing("The optimizer's common state", "that of a DistributedOptimizer"):
+        groups = state.get("optimizer", {}).get("param_groups", [])
+        if any("step" not in group for group in groups):
+            holders = [*groups, *state.get("param_state", {}).values()]
+            step = next((int(each["step"]) for each in holders if isinstance(each, dict) and "step" in each), None)
+            if step is None:
+                step = iteration or 0
+                ledger.note(f"The optimizer saved no step count, so it was set to the iteration, {step}.")
+            new["optimizer"] = {**state["optimizer"], "param_groups": [{"step": step, **group} for group in groups]}
+    return new

@@ -14,6 +14,7 @@ from shardbook.tensors import Computed, LazyTensor
 #: The names of an FP8 weight's scale in Hugging Face models. Both multiply the codes, whatever `inv` suggests.
 _FP8_SCALES = ("weight_scale_inv", "weight_scale")
 _SCALES = (*_FP8_SCALES, "weights_scaling_factor", "per_channel_scale", "scales", "SCB", "weight.absmax")
+APPLIED = "scales, which were applied to their weights or serve only quantized kernels"
 _RUNTIME_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
@@ -53,9 +54,9 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledge
         if scale is None:
             raise CheckpointError(f"{name} holds FP8 codes, but their scale is missing: expected {some(candidates)}.")
         tensors[name] = _scaled(name, tensors[name], tensors.pop(scale), settings.get("weight_block_size"), dtype)
-        ledger.drop([scale], "scales, now applied to their weights")
+        ledger.drop([scale], APPLIED)
     runtime = [name for name in tensors if name.endswith(_RUNTIME_SCALES)]
-    ledger.drop(runtime, "scales of quantized activations")
+    ledger.drop(runtime, APPLIED)
     config = checkpoint.config
     if config:
         config = ledger.update(config, {"quantization_config": None, **dtype_fields(config, dtype)})

@@ -1,0 +1,116 @@
+"""Where a conversion goes when no destination is given, and how jobs that race agree to convert once."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from shardbook.errors import CheckpointError, some
+from shardbook.storage.local import LocalLocation
+from shardbook.storage.location import Location
+from shardbook.team import Team
+
+VARIABLE = "NRL_MEGATRON_CHECKPOINT_DIR"
+#: NeMo RL names its folders after hub models, and no hub name may hold two hyphens in a row.
+SUBFOLDER = "shardbook--converted"
+_SUFFIXES = {"nemo": ".nemo", "ckpt": ".ckpt", "safetensors": ".safetensors"}
+#: Raise it when the same source and options start to give another result.
+_RECIPE = 1
+
+
+def default_checkpoint_dir() -> Path:
+    """The folder under which conversions go, by the same rules as NeMo RL.
+
+    It is ``$NRL_MEGATRON_CHECKPOINT_DIR``, else ``$HF_HOME/nemo_rl``, else ``~/.cache/huggingface/nemo_rl``.
+    A blank variable counts as unset. The folder is not created.
+    """
+    return default_dir_and_rule()[0]
+
+
+def default_dir_and_rule() -> tuple[Path, str]:
+    rules = [(VARIABLE, "", f"${VARIABLE} is set"), ("HF_HOME", "nemo_rl", f"$HF_HOME is set and ${VARIABLE} is not")]
+    for variable, inner, rule in rules:
+        if value := os.environ.get(variable, "").strip():
+            if "://" in value:
+                raise CheckpointError(f"${variable} must be a folder, not {value!r}. Give a URL as the destination.")
+            return Path(os.path.expanduser(value), inner), rule
+    return Path.home() / ".cache" / "huggingface" / "nemo_rl", f"neither ${VARIABLE} nor $HF_HOME is set"
+
+
+def _identity(location: Location, depth: int = 0) -> Any:
+    """What changes when a file or folder does, without reading it. An object store's files are never replaced."""
+    if location.is_dir():
+        return {
+            child.name: _identity(child, depth + 1)
+            for child in location.children()
+            if depth < 4 and child.name != ".git"
+        }
+    if not location.is_file():
+        return None
+    return location.file().size, location.path.stat().st_mtime_ns if isinstance(location, LocalLocation) else None
+
+
+def _absolute(location: Location) -> str:
+    return os.path.realpath(location.path) if isinstance(location, LocalLocation) else str(location)
+
+
+def default_destination(name: str, inputs: list[Location], to: str, options: Mapping[str, Any]) -> tuple[Path, str]:
+    """A path that is the same for the same inputs and options, and the rule that chose its root."""
+    root, rule = default_dir_and_rule()
+    described = [_RECIPE, to, options, [(_absolute(each), _identity(each)) for each in inputs]]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    readable = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._")[:80]
+    return root.absolute() / SUBFOLDER / f"{readable}-{to}-{digest}{_SUFFIXES.get(to, '')}", rule
+
+
+@contextlib.contextmanager
+def exclusive(destination: Path, team: Team) -> Iterator[None]:
+    """Wait until no other job is writing `destination`, and keep others out. Collective.
+
+    The lock dies with its process, so a killed job never blocks the next.
+    """
+    path = destination.with_name(f".{destination.name}.lock")
+    with contextlib.ExitStack() as held:
+
+        def open_lock() -> None:
+            nonlocal lock
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                lock = held.enter_context(path.open("rb" if path.exists() and not os.access(path, os.W_OK) else "ab"))
+            except OSError as error:
+                raise CheckpointError(
+                    f"Cannot write in {path.parent}: {error.strerror}. Set {VARIABLE} to another folder."
+                ) from error
+
+        lock: IO[Any] | None = None
+        team.from_leader(open_lock)
+        team.agree(None if path.exists() else socket.gethostname(), lambda hosts: _require_shared(path.parent, hosts))
+        # Polling keeps the other ranks out of a collective that would time out during a long wait.
+        while not team.from_leader(lambda: _try_lock(lock)):
+            time.sleep(0.2)
+        yield
+
+
+def _require_shared(folder: Path, blind_hosts: list[str | None]) -> None:
+    if hosts := sorted({host for host in blind_hosts if host}):
+        raise CheckpointError(
+            f"{folder} is not on a file system that all ranks share: {some(hosts, 20)} cannot see it. "
+            f"Set {VARIABLE} to a folder that every node mounts."
+        )
+
+
+def _try_lock(lock: Any) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # this file system has no locks: both jobs convert, and the first to commit wins
+    return True

@@ -1,0 +1,37 @@
+"""Tiny random models, built and loaded by transformers itself."""
+
+import torch
+
+_LLAMA_SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+_GPT2_SIZES = {"vocab_size": 50, "n_embd": 16, "n_layer": 4, "n_head": 4, "n_positions": 32}
+
+
+def save_model(folder, model_type="llama", dtype=torch.float32, **fields):
+    """Save a model in which every weight, bias and gain is different."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = _GPT2_SIZES if model_type == "gpt2" else _LLAMA_SIZES
+    config = AutoConfig.for_model(model_type, **{**sizes, "bos_token_id": 1, "eos_token_id": 2, **fields})
+    model = AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.3
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def load_model(folder):
+    """The model in float32. Every key must be there, with no other."""
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval().requires_grad_(False)
