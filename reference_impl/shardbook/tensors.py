@@ -87,6 +87,11 @@ class LazyTensor(ABC):
         """The pieces that the tensor is stored in."""
         return [Box.whole(self.shape)]
 
+    @property
+    def innermost(self) -> "LazyTensor":
+        """The tensor that this one is a view of, however many views lie between."""
+        return self.sources[0].innermost if len(self.sources) == 1 else self
+
     def read(self) -> torch.Tensor:
         """Read the whole tensor, and check every CRC behind it."""
         values = self.read_box(Box.whole(self.shape))
@@ -198,7 +203,7 @@ def finish_checks(tensors: Iterable[LazyTensor]) -> None:
             record.finish()
 
 
-class _Strided(LazyTensor):
+class Strided(LazyTensor):
     """Elements laid out in a flat sequence, at an offset and with strides."""
 
     start: int
@@ -236,7 +241,7 @@ class _Strided(LazyTensor):
             out[block.slices].copy_(flat.as_strided(block.shape, strides))
 
 
-class StoredTensor(_Strided):
+class StoredTensor(Strided):
     """A tensor whose little-endian bytes lie in one record. `start` and `strides` count elements."""
 
     record: Record
@@ -283,7 +288,7 @@ class StoredTensor(_Strided):
         return True
 
 
-class _Reshaped(_Strided):
+class _Reshaped(Strided):
     def __init__(self, source: LazyTensor, shape: Shape) -> None:
         self.sources, self.shape, self.dtype = [source], shape, source.dtype
         self.start, self.strides = 0, row_major_strides(shape)

@@ -45,7 +45,7 @@ class Item(LazyTensor):
         verify: bool,
     ) -> None:
         self.key, self.shape, self.dtype = key, shape, dtype
-        self._file, self._offset, self._length, self._framings, self._verify = file, offset, length, framings, verify
+        self.file, self._offset, self._length, self._framings, self._verify = file, offset, length, framings, verify
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         self.stored().read_into(box, out, sparse)
@@ -60,17 +60,17 @@ class Item(LazyTensor):
 
     def _recognise(self) -> StoredTensor | None:
         known = self._framings.get((self._length, self.shape, self.dtype))
-        if known is None or self._file.read_bytes(self._offset, len(known.head)) != known.head:
+        if known is None or self.file.read_bytes(self._offset, len(known.head)) != known.head:
             return None
         start = self._offset + len(known.head)
         crc = (
-            int.from_bytes(self._file.read_bytes(start + known.data_length + 4, 4), "little") if known.has_crc else None
+            int.from_bytes(self.file.read_bytes(start + known.data_length + 4, 4), "little") if known.has_crc else None
         )
-        record = Record(self._file, start, known.data_length, crc, self.key)
+        record = Record(self.file, start, known.data_length, crc, self.key)
         return StoredTensor(record, self.shape, self.dtype, known.start, known.strides)
 
     def _parse(self) -> StoredTensor:
-        archive = self._file.part(self._offset, self._length, f"{self._file.label} (a chunk of {self.key!r})")
+        archive = self.file.part(self._offset, self._length, f"{self.file.label} (a chunk of {self.key!r})")
         found = torch_load(archive, lazy=True)
         if not isinstance(found, StoredTensor) or (found.shape, found.dtype) != (self.shape, self.dtype):
             raise DamagedCheckpointError(f"{archive} holds {found!r:.100}, where .metadata lists {self!r}.")
@@ -82,5 +82,5 @@ class Item(LazyTensor):
                 archive.head(inner.offset), inner.length, inner.crc is not None, found.start, found.strides
             )
             self._framings[self._length, self.shape, self.dtype] = framing
-        record = Record(self._file, self._offset + inner.offset, inner.length, inner.crc, self.key)
+        record = Record(self.file, self._offset + inner.offset, inner.length, inner.crc, self.key)
         return StoredTensor(record, self.shape, self.dtype, found.start, found.strides)

@@ -17,7 +17,7 @@ from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape
 from shardbook.storage.location import File, Location
 from shardbook.storage.output import Manifest, Output
-from shardbook.tensors import LazyTensor
+from shardbook.tensors import LazyTensor, Mosaic
 
 MARKER, COMMON = "metadata.json", "common.pt"
 #: A folder that Megatron does not look in, for the model's config and tokenizer.
@@ -73,6 +73,9 @@ class Piece(NamedTuple):
 class Shards(ABC):
     """The tensors and objects of a checkpoint folder. A tensor's chunks are looked up only when it is asked for."""
 
+    #: How much to read at a time, if not what suits the storage.
+    block_bytes: int | None = None
+
     def __init__(self, folder: Location, verify: bool = True) -> None:
         self.folder, self.verify = folder, verify
         self._lost: list[DamagedCheckpointError] | None = None
@@ -82,12 +85,16 @@ class Shards(ABC):
         return Manifest.read(self.folder) if self.verify else Manifest()
 
     @property
+    def written_by_shardbook(self) -> bool:
+        return bool(self.manifest.files) and "joined_from" not in self.manifest.notes
+
+    @property
     @abstractmethod
     def described(self) -> Mapping[str, tuple[Shape, torch.dtype]]:
         """The logical shape and the dtype of each tensor."""
 
     @abstractmethod
-    def tensor(self, key: str) -> LazyTensor: ...
+    def tensor(self, key: str) -> Mosaic: ...
 
     @abstractmethod
     def objects(self) -> dict[str, SavedObject]: ...
@@ -125,6 +132,11 @@ class Shards(ABC):
             lost[0].remains = checkpoint
             raise lost[0]
         return checkpoint
+
+    def _data_file(self, name: str) -> File:
+        file = (self.folder / name).file()
+        file.block_bytes = self.block_bytes or file.block_bytes
+        return file
 
     def _lose(self, error: DamagedCheckpointError) -> Callable[..., NoReturn]:
         """Raise `error`, or, while a whole checkpoint is being listed, put it off until the lost part is read."""

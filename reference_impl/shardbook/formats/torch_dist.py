@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -50,7 +51,23 @@ def detect(location: Location) -> bool:
 def read(location: Location) -> Checkpoint:
     shards = TorchDistShards(location)
     problems = tuple(f"{location / INDEX} names {name}, which was not run." for name in shards.metadata.foreign)
-    return shards.checkpoint("torch_dist" if shards.is_megatron else "dcp", {"writer": shards.writer()}, problems)
+    details = {"writer": shards.writer()}
+    if flattened := len(shards.metadata.unflattened_shapes):
+        details["flattened"] = f"{flattened} tensors, which Megatron Core 0.19 returns in the wrong shape"
+    return shards.checkpoint("torch_dist" if shards.is_megatron else "dcp", details, problems)
+
+
+class _Chunked(Mosaic):
+    @property
+    def boxes_by_rank(self) -> dict[int, list[Box]]:
+        """What each rank wrote, going by the names of the data files."""
+        boxes: dict[int, list[Box]] = {}
+        for box, tensor in self.tiles:
+            item = tensor.innermost
+            if not isinstance(item, Item) or not (rank := re.search(r"__(\d+)_\d+\.distcp$", item.file.label)):
+                return {}
+            boxes.setdefault(int(rank[1]), []).append(box)
+        return dict(sorted(boxes.items()))
 
 
 class TorchDistShards(Shards):
@@ -75,7 +92,7 @@ class TorchDistShards(Shards):
         return dcp_metadata.decode(self.manifest.read_checked(self.folder, INDEX), self.folder / INDEX)
 
     def writer(self) -> str:
-        if self.manifest.files:
+        if self.written_by_shardbook:
             return "Shardbook"
         if not self.is_megatron:
             return "PyTorch DCP"
@@ -98,13 +115,13 @@ class TorchDistShards(Shards):
                     f"{self.folder / name} is missing; it holds part of {key!r}. "
                     "If each node kept its own shards, collect them with `shardbook join`."
                 )
-            self._files[name] = (self.folder / name).file()
+            self._files[name] = self._data_file(name)
         file = self._files[name]
         if operator.index(offset) < 0 or not 0 <= operator.index(length) <= file.size - offset:
             file.require(offset, length, f"part of {key!r}")
         return file
 
-    def tensor(self, key: str) -> LazyTensor:
+    def tensor(self, key: str) -> Mosaic:
         shape, dtype, chunks = self.metadata.tensors[key]
         tiles = []
         for offset, chunk_shape, span in chunks:
@@ -114,7 +131,7 @@ class TorchDistShards(Shards):
             except DamagedCheckpointError as error:
                 item = Computed(chunk_shape, dtype, self._lose(error))
             tiles.append(Tile(Box(offset, chunk_shape), item))
-        stored = Mosaic(shape, dtype, tiles, f"{key!r} in {self.folder}")
+        stored = _Chunked(shape, dtype, tiles, f"{key!r} in {self.folder}")
         logical = self.metadata.unflattened_shapes.get(key)
         return stored if logical is None else _unflattened(stored, logical, key)
 
@@ -143,7 +160,7 @@ def _is_sharded_name(key: str) -> bool:
     return "/shard_" in key
 
 
-def _unflattened(stored: Mosaic, shape: Shape, key: str) -> LazyTensor:
+def _unflattened(stored: Mosaic, shape: Shape, key: str) -> Mosaic:
     """Undo Megatron's layout for flattened tensors: a grid of shards, with each shard flat along a last axis."""
     *grid, flat_length = stored.shape
     shard = tuple(length // max(cells, 1) for length, cells in zip(shape, grid, strict=True))
@@ -157,7 +174,7 @@ def _unflattened(stored: Mosaic, shape: Shape, key: str) -> LazyTensor:
                 Tile(box.shifted(corner), item.reshape(size[-1:]).narrow(0, done, box.numel).reshape(box.shape))
             )
             done += box.numel
-    return Mosaic(shape, stored.dtype, tiles, repr(key))
+    return _Chunked(shape, stored.dtype, tiles, repr(key))
 
 
 def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
@@ -213,8 +230,10 @@ def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: 
 def _in_boxes(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Store a flat range as the boxes it covers, so that every loader sees the tensor's logical shape."""
     for piece in pieces:
-        if piece.flat_start is None:
-            if 0 not in piece.box.shape or 0 in piece.global_shape:
+        if 0 in piece.global_shape:  # no rank has any of it, but it must be listed
+            yield piece._replace(flat_start=None)
+        elif piece.flat_start is None:
+            if 0 not in piece.box.shape:
                 yield piece
         else:
             assert isinstance(piece.data, torch.Tensor)

@@ -70,7 +70,7 @@ def _write(
     try:
         with options.team.together():
             for source in (checkpoint.location, *options.inputs):
-                _protect_input(source, target)
+                protect_input(source, target)
             stage = Stage(target, options.team, overwrite=options.overwrite, single_file=single_file)
             fill(stage)
             finish_checks(checkpoint.tensors.values())
@@ -80,7 +80,8 @@ def _write(
             stage.abandon()
 
 
-def _protect_input(source: Location | None, target: Location) -> None:
+def protect_input(source: Location | None, target: Location) -> None:
+    """Refuse a target that is the input, or holds it."""
     if source is None or not isinstance(target, LocalLocation):
         return
     if Path(str(source)).resolve().is_relative_to(target.path.resolve()):

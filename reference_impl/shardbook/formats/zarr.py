@@ -91,7 +91,7 @@ def detect(location: Location) -> bool:
 def read(location: Location) -> Checkpoint:
     shards = ZarrShards(location)
     return shards.checkpoint(
-        "zarr", {"writer": "Shardbook" if shards.manifest.files else "Megatron Core 0.15 or earlier"}
+        "zarr", {"writer": "Shardbook" if shards.written_by_shardbook else "Megatron Core 0.15 or earlier"}
     )
 
 
@@ -139,7 +139,7 @@ class ZarrShards(Shards):
     def described(self) -> Mapping[str, tuple[Shape, torch.dtype]]:
         return {key: (array.shape, array.dtype) for key, array in self._arrays.items()}
 
-    def tensor(self, key: str) -> LazyTensor:
+    def tensor(self, key: str) -> Mosaic:
         array = self._arrays[key]
         whole, tiles = Box.whole(array.shape), []
         starts = [range(0, length, max(step, 1)) for length, step in zip(array.shape, array.chunk, strict=True)]
@@ -159,7 +159,7 @@ class ZarrShards(Shards):
         name = f"{key}/{array.file_name(box.offset)}"
         if not (self.folder / name).exists():
             raise DamagedCheckpointError(f"{self.folder / name} is missing; it holds {box} of {key!r}.")
-        file, digest = (self.folder / name).file(), self.manifest.files.get(name)
+        file, digest = self._data_file(name), self.manifest.files.get(name)
         size = math.prod(array.chunk) * array.dtype.itemsize
         if file.size != size:
             raise DamagedCheckpointError(f"{file} has {file.size:,} bytes, but {box} of {key!r} takes {size:,}.")

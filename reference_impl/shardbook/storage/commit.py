@@ -27,10 +27,13 @@ STAGING_NAME = re.compile(r"\.(.*)\.[0-9a-f]{8}\.staging", re.DOTALL)
 def holds_checkpoint(folder: Location) -> bool:
     """Whether `folder` is itself a complete checkpoint, which an overwrite may therefore remove."""
     names = set(folder.names())
-    if ".metadata" in names and "common.pt" not in names:
-        return True
-    has_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
-    return bool(names & {"metadata.json", "model_config.yaml"}) or (has_weights and "config.json" in names)
+    return (
+        ("metadata.json" in names and bool(names & {"common.pt", ".metadata", MANIFEST}))
+        or (".metadata" in names and "common.pt" not in names)
+        or "model_config.yaml" in names
+        or ("config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names))
+        or any(name.endswith("_model_states.pt") for name in names)
+    )
 
 
 class Stage:

@@ -1,0 +1,294 @@
+"""The entry points: save, load, and ask what a checkpoint holds."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from shardbook.dist_checkpointing.core import maybe_load_config
+from shardbook.dist_checkpointing.dict_utils import Path, nested_values
+from shardbook.dist_checkpointing.job import Job
+from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedStateDict, StateDict
+from shardbook.dist_checkpointing.reading import warn_of_placeholders
+from shardbook.dist_checkpointing.state_dict import Parts, leaves_at, nest
+from shardbook.dist_checkpointing.strategies.async_utils import AsyncRequest, wait_for_background
+from shardbook.dist_checkpointing.strategies.base import (
+    AsyncSaveShardedStrategy,
+    LoadCommonStrategy,
+    LoadShardedStrategy,
+    SaveCommonStrategy,
+    SaveShardedStrategy,
+    StrategyAction,
+    get_default_strategy,
+)
+from shardbook.dist_checkpointing.validation import StrictHandling, compare_keys, parse_strict_flag, validate_access
+from shardbook.errors import CheckpointError, warn
+from shardbook.formats import torch_dist, zarr
+from shardbook.formats.megatron_folder import MARKER, CheckpointingConfig, unfinished
+from shardbook.storage.commit import Stage
+from shardbook.storage.location import PathLike
+from shardbook.team import Team
+
+Backend = tuple[str, int]
+
+
+def save(
+    sharded_state_dict: ShardedStateDict,
+    checkpoint_dir: PathLike,
+    sharded_strategy: SaveShardedStrategy | Backend | None = None,
+    common_strategy: SaveCommonStrategy | Backend | None = None,
+    validate_access_integrity: bool = True,
+    async_sharded_save: bool = False,
+    preprocess_common_before_consistancy_check: Callable[[StateDict], StateDict] | None = None,
+    *,
+    overwrite: bool = False,
+    content_metadata: dict[str, Any] | None = None,
+) -> AsyncRequest | None:
+    """Save a sharded state dict. Collective: every rank calls it, and if one fails all raise.
+
+    1. Build the factories, and set local objects aside.
+    2. Check that the main replicas cover each tensor exactly once.
+    3. Write rank 0's common state, and every rank's main replicas, into a staging folder.
+    4. Sync the files, write ``metadata.json``, and move the folder into place.
+
+    Args:
+        sharded_state_dict: Nested dicts and lists. Sharded wrappers and DTensors are sharded, and all other
+            leaves are common state. It is not changed.
+        checkpoint_dir: A folder that all ranks see, or an fsspec URL. It is made if need be.
+        sharded_strategy: A strategy, or ``(backend, version)``. By default, ``("torch_dist", 1)``.
+        common_strategy: Likewise. By default, ``("torch", 1)``.
+        validate_access_integrity: Whether to do step 2.
+        async_sharded_save: Copy the shards to host memory, and return a request that does the rest.
+        preprocess_common_before_consistancy_check: Accepted as in Megatron 0.12, and not called: ranks' common
+            states are not compared.
+        overwrite: Replace the checkpoint that is there, and all else in its folder. Until the new one is
+            complete, the old one stays.
+        content_metadata: Stored in the common state under that name.
+
+    Returns:
+        The request to schedule if the save is asynchronous, and otherwise None.
+    """
+    team, stage = Team.current(), None
+    if not async_sharded_save:
+        wait_for_background()  # or an older save could land on top of this one
+    try:
+        with team.together():
+            sharded = _strategy(sharded_strategy or ("torch_dist", 1), StrategyAction.SAVE_SHARDED, SaveShardedStrategy)
+            common = _strategy(common_strategy or ("torch", 1), StrategyAction.SAVE_COMMON, SaveCommonStrategy)
+            if async_sharded_save and not isinstance(sharded, AsyncSaveShardedStrategy):
+                raise CheckpointError(f"{sharded} cannot save asynchronously.")
+            parts = Parts(sharded_state_dict, team)
+            if validate_access_integrity:
+                validate_access(parts.shards.values(), team)
+
+            stage = Stage(checkpoint_dir, team, overwrite=overwrite, share_folder=True)
+            folder = Job(stage.output.location, stage.output).folder
+            config = CheckpointingConfig(sharded.backend, sharded.version, common.backend, common.version)
+            stage.output.write_marker(MARKER, config.encode())
+            extra = {} if content_metadata is None else {"content_metadata": content_metadata}
+            shards, objects = _divide(parts.shards, sharded)
+            with team.together():
+                common.save_common(parts.common() | extra, folder)
+                if objects:
+                    common.save_sharded_objects(nest(objects), folder)
+            if async_sharded_save:
+                return _commit_after(sharded.async_save(nest(shards), folder), stage)
+            sharded.save(nest(shards), folder)
+            stage.commit()
+            return None
+    except BaseException:
+        if stage is not None:
+            stage.abandon()
+        raise
+
+
+def _strategy(choice: Any, action: StrategyAction, kind: type) -> Any:
+    if isinstance(choice, kind):
+        return choice
+    if not isinstance(choice, tuple | list) or len(choice) != 2:
+        raise CheckpointError(f"Expected a {kind.__name__} or a (backend, version) pair, found {choice!r}.")
+    return get_default_strategy(action, *choice)
+
+
+def _divide(shards: dict[Path, Any], sharded_strategy: Any) -> tuple[dict[Path, Any], dict[Path, Any]]:
+    """What the sharded strategy takes, and the objects that it leaves to the common one."""
+    if sharded_strategy.can_handle_sharded_objects:
+        return shards, {}
+    objects = {path: shard for path, shard in shards.items() if isinstance(shard, ShardedObject)}
+    return {path: shard for path, shard in shards.items() if path not in objects}, objects
+
+
+def _commit_after(request: AsyncRequest, stage: Stage) -> AsyncRequest:
+    """Commit from the background too, unless the strategy has last steps of its own for the training thread."""
+    stage.team = stage.team.for_background()
+
+    def forget() -> None:
+        stage.abandon()
+        warn(f"The asynchronous save to {stage.target} was never scheduled, so nothing was saved.")
+
+    def write() -> None:
+        if not never_run.detach():
+            raise CheckpointError("This request has been run already.")
+        try:
+            with stage.team.together():
+                if request.async_fn is not None:
+                    request.async_fn(*request.async_fn_args)
+            if not request.finalize_fns:
+                stage.commit()
+        except BaseException:
+            stage.abandon()
+            raise
+
+    def commit_late() -> None:
+        stage.team = Team.current()
+        stage.commit()
+
+    never_run = weakref.finalize(write, forget)
+    return AsyncRequest(write, (), [*request.finalize_fns, commit_late] if request.finalize_fns else [])
+
+
+def load(
+    sharded_state_dict: ShardedStateDict,
+    checkpoint_dir: PathLike,
+    sharded_strategy: LoadShardedStrategy | Backend | None = None,
+    common_strategy: LoadCommonStrategy | Backend | None = None,
+    validate_access_integrity: bool = True,
+    strict: str | StrictHandling = StrictHandling.ASSUME_OK_UNEXPECTED,
+    *,
+    verify_integrity: bool = True,
+) -> Any:
+    """Load the shards that a sharded state dict describes, from any layout. Collective.
+
+    1. Pick the strategies from ``metadata.json``, and read the common state.
+    2. Build the factories, and compare the keys with the stored ones as `strict` says.
+    3. Check that the main replicas cover each tensor exactly once.
+    4. Read each shard from the chunks that it overlaps, and check their CRCs.
+    5. Merge the factories, and put shards and local objects into the common state.
+
+    Shards are filled in place, so after a failed CRC check their content is undefined.
+
+    Args:
+        sharded_state_dict: What this rank wants. Leaves that are not wrapped, and are not DTensors, are ignored.
+        checkpoint_dir: A Megatron distributed checkpoint, or a plain PyTorch one.
+        sharded_strategy: A strategy, or ``(backend, version)``. By default, the one that the checkpoint names.
+        common_strategy: Likewise.
+        validate_access_integrity: Whether to do step 3. Switch it off to read only part of a tensor.
+        strict: A :class:`~shardbook.dist_checkpointing.validation.StrictHandling`, or its value.
+        verify_integrity: Whether to check CRCs.
+
+    Returns:
+        The state dict or, if `strict` starts with ``return``, ``(state_dict, missing_keys, unexpected_keys)``.
+    """
+    team = Team.current()
+    with team.together():
+        strict = parse_strict_flag(strict)
+        job, sharded, common = _open(checkpoint_dir, sharded_strategy, common_strategy, verify_integrity)
+        common_state = common.load_common(job.folder)
+        parts = Parts(sharded_state_dict, team)
+        wanted, missing, unexpected = parts.shards, set[str](), set[str]()
+        if strict is not StrictHandling.ASSUME_OK_UNEXPECTED:
+            stored = {shard.key for shard in nested_values(_list_shards(job, sharded, common))}
+            missing, unexpected = compare_keys(strict, {shard.key for shard in wanted.values()}, stored, team)
+            wanted = {path: shard for path, shard in wanted.items() if shard.key not in unexpected}
+        if validate_access_integrity:
+            validate_access(wanted.values(), team)
+            job.covered = True
+
+        shards, objects = _divide(wanted, sharded)
+        with team.together():
+            loaded = leaves_at(common.load_sharded_objects(nest(objects), job.folder), objects) if objects else {}
+        loaded |= leaves_at(sharded.load(nest(shards), job.folder), shards)
+        values = [common_state, *(loaded[path] for path, shard in wanted.items() if isinstance(shard, ShardedObject))]
+        state_dict = parts.assemble(common_state, loaded)
+    warn_of_placeholders(values)
+    return (state_dict, missing, unexpected) if strict.value.startswith("return") else state_dict
+
+
+def _open(
+    checkpoint_dir: PathLike, sharded: Any = None, common: Any = None, verify: bool = True
+) -> tuple[Job, Any, Any]:
+    """A checkpoint, and strategies that can read it."""
+    job = Job(Job.of(checkpoint_dir).location, verify=verify)
+    if not job.location.exists():
+        raise CheckpointError(f"{job.location} does not exist.")
+    config = maybe_load_config(job.location)
+    if config is None and torch_dist.detect(job.location):
+        job.shards(torch_dist.TorchDistShards)  # plain DCP has no metadata.json; this raises if it should have one
+        config = CheckpointingConfig("torch_dist")
+    if config is None and zarr.detect(job.location):
+        raise unfinished(job.location)
+    if config is None:
+        raise CheckpointError(
+            f"{job.location} is not a distributed checkpoint: it has no {MARKER}. `shardbook inspect` says what it is."
+        )
+    strategies = []
+    for choice, action, stored in (
+        (sharded, StrategyAction.LOAD_SHARDED, (config.sharded_backend, config.sharded_backend_version)),
+        (common, StrategyAction.LOAD_COMMON, (config.common_backend, config.common_backend_version)),
+    ):
+        kind = LoadShardedStrategy if action is StrategyAction.LOAD_SHARDED else LoadCommonStrategy
+        strategy = _strategy(choice or stored, action, kind)
+        strategy.check_backend_compatibility(stored[0])
+        strategy.check_version_compatibility(stored[1])
+        strategies.append(strategy)
+    return job, strategies[0], strategies[1]
+
+
+def _list_shards(job: Job, sharded: Any, common: Any) -> ShardedStateDict:
+    objects = {} if sharded.can_handle_sharded_objects else common.load_sharded_metadata(job.folder)
+    return sharded.load_sharded_metadata(job.folder) | objects
+
+
+def load_common_state_dict(checkpoint_dir: PathLike) -> StateDict:
+    """The state that is not sharded, such as the arguments and the step. Not collective."""
+    job, _, common = _open(checkpoint_dir)
+    state = common.load_common(job.folder)
+    warn_of_placeholders(state)
+    return state
+
+
+def load_content_metadata(
+    checkpoint_dir: PathLike | None = None, *, preloaded_state_dict: StateDict | None = None
+) -> dict[str, Any] | None:
+    """What was given to :func:`save` as `content_metadata`, or None. Not collective."""
+    if preloaded_state_dict is None:
+        job, _, common = _open(checkpoint_dir or "")
+        preloaded_state_dict = common.load_common(job.folder)
+    return preloaded_state_dict.get("content_metadata")
+
+
+def load_tensors_metadata(
+    checkpoint_dir: PathLike, sharded_strategy: LoadShardedStrategy | None = None
+) -> ShardedStateDict:
+    """By checkpoint key, a :class:`ShardedTensor` with no data that spans each stored tensor. Not collective."""
+    job, sharded, _ = _open(checkpoint_dir, sharded_strategy)
+    return sharded.load_tensors_metadata(job.folder)
+
+
+def load_sharded_metadata(
+    checkpoint_dir: PathLike,
+    sharded_strategy: LoadShardedStrategy | None = None,
+    common_strategy: LoadCommonStrategy | None = None,
+) -> ShardedStateDict:
+    """As :func:`load_tensors_metadata`, with an empty :class:`ShardedObject` for each stored one. Not collective."""
+    return _list_shards(*_open(checkpoint_dir, sharded_strategy, common_strategy))
+
+
+def load_plain_tensors(checkpoint_dir: PathLike) -> StateDict:
+    """Every tensor whole, by checkpoint key, beside the common state. Collective."""
+    with Team.current().together():
+        return load(load_tensors_metadata(checkpoint_dir), checkpoint_dir, validate_access_integrity=False)
+
+
+def get_default_save_sharded_strategy(backend: str = "torch_dist", version: int = 1) -> SaveShardedStrategy:
+    """The strategy that :func:`save` uses for a backend, for a wrapper to wrap."""
+    return get_default_strategy(StrategyAction.SAVE_SHARDED, backend, version)
+
+
+def get_default_save_common_strategy(backend: str = "torch", version: int = 1) -> SaveCommonStrategy:
+    """The strategy that :func:`save` uses for the common state."""
+    return get_default_strategy(StrategyAction.SAVE_COMMON, backend, version)
+
+
+def get_default_load_sharded_strategy(checkpoint_dir: PathLike) -> LoadShardedStrategy:
+    """The strategy that :func:`load` uses for a checkpoint, for a wrapper to wrap."""
+    return _open(checkpoint_dir)[1]

@@ -1,0 +1,133 @@
+"""Take a sharded state dict apart for the strategies, and put a loaded one back together."""
+
+from typing import Any
+
+from shardbook.dist_checkpointing.dict_utils import Path, dotted, extract_matching_values, map_with_path, nested_values
+from shardbook.dist_checkpointing.dtensor import dtensor_factory, first_holders, is_dtensor
+from shardbook.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ShardedBase,
+    ShardedStateDict,
+    ShardedTensor,
+    ShardedTensorFactory,
+    StateDict,
+    is_main_replica,
+)
+from shardbook.errors import CheckpointError
+from shardbook.team import Team
+
+_ABSENT = object()
+
+
+class Parts:
+    """A sharded state dict, which is not changed, with its factories built. Creating it is collective."""
+
+    def __init__(self, sharded_state_dict: ShardedStateDict, team: Team) -> None:
+        if not isinstance(sharded_state_dict, dict):
+            raise CheckpointError(f"Expected a sharded state dict, found a {type(sharded_state_dict).__name__}.")
+        self._merges: dict[Path, ShardedTensorFactory] = {}
+        self._dtensor_shards: list[ShardedTensor] = []
+        #: The sharded tensors and objects, by their paths in the tree.
+        self.shards: dict[Path, Any] = {}
+        self._original = sharded_state_dict
+        self._tree = map_with_path(self._build, sharded_state_dict)
+        claims = [(shard.key, shard.box) for shard in self._dtensor_shards]
+        for shard, first in zip(self._dtensor_shards, team.plan(claims, first_holders), strict=True):
+            shard.replica_id = 0 if first else 1
+
+    def _build(self, path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, ShardedBase):
+            if isinstance(leaf, tuple) and any(isinstance(each, ShardedBase) for each in leaf):
+                raise CheckpointError(f"{dotted(path)!r} is a tuple of shards. Only dicts and lists may hold them.")
+            if not is_dtensor(leaf):
+                return leaf
+            leaf, shard = dtensor_factory(dotted(path), leaf)
+            if shard is not None and is_main_replica(shard.replica_id):
+                self._dtensor_shards.append(shard)
+        if isinstance(leaf, ShardedTensorFactory):
+            self._merges[path] = leaf
+            built = leaf.build()
+            if isinstance(built, ShardedTensorFactory):
+                raise CheckpointError(f"The factory {leaf.key!r} must build shards, not another factory.")
+            return map_with_path(self._build, built, path)
+        if is_dtensor(leaf.data):
+            raise CheckpointError(f"{leaf.key!r} wraps a DTensor. Put the DTensor itself in the state dict.")
+        leaf.validate_metadata_integrity()
+        self.shards[path] = leaf
+        return leaf
+
+    def common(self) -> StateDict:
+        """Everything that is neither sharded nor local."""
+        return extract_matching_values(self._original, _is_wrapped)[1]
+
+    def assemble(self, common: StateDict, loaded: dict[Path, Any]) -> StateDict:
+        """The loaded state dict: `common`, with `loaded` shards and local objects in the places asked for."""
+        result = self._assemble(self._tree, common, loaded, ())
+        return {} if result is _ABSENT else result
+
+    def _assemble(self, wanted: Any, common: Any, loaded: dict[Path, Any], path: Path) -> Any:
+        if isinstance(wanted, ShardedBase):
+            value = loaded.get(path, _ABSENT)
+        elif isinstance(wanted, LocalNonpersistentObject):
+            value = wanted.unwrap()
+        elif isinstance(wanted, dict):
+            value = dict(common) if isinstance(common, dict) else {}
+            for key, inner in wanted.items():
+                if (item := self._assemble(inner, value.get(key, _ABSENT), loaded, (*path, key))) is not _ABSENT:
+                    value[key] = item
+            if not value or not any(map(_is_wrapped, nested_values(wanted))):
+                value = value if path in self._merges and not wanted else common
+        elif isinstance(wanted, list) and (path in self._merges or any(map(_is_wrapped, nested_values(wanted)))):
+            pairs = enumerate(zip(wanted, _line_up(wanted, common, path), strict=True))
+            items = [self._assemble(inner, stored, loaded, (*path, index)) for index, (inner, stored) in pairs]
+            value = [item for item in items if item is not _ABSENT] or (_ABSENT if wanted else [])
+        else:
+            return common
+        if path in self._merges and value is not _ABSENT:
+            return self._merges[path].merge_fn(value)
+        return value
+
+
+def _is_wrapped(leaf: Any) -> bool:
+    return isinstance(leaf, (ShardedBase, LocalNonpersistentObject)) or is_dtensor(leaf)
+
+
+def _line_up(wanted: list[Any], common: Any, path: Path) -> list[Any]:
+    """The stored common part of each item of a list. Saving closed the gaps that wholly sharded items left."""
+    if not isinstance(common, list):
+        return [_ABSENT] * len(wanted)
+    if len(common) == len(wanted):
+        return common
+    has_common = [bool(extract_matching_values([item], _is_wrapped)[1]) for item in wanted]
+    if sum(has_common) != len(common):
+        raise CheckpointError(
+            f"The list {dotted(path)!r} was saved with {len(common)} unsharded items, "
+            f"but the one asked for has {sum(has_common)}. Give it the structure that it had when saved."
+        )
+    stored = iter(common)
+    return [next(stored) if has else _ABSENT for has in has_common]
+
+
+def nest(leaves: dict[Path, Any]) -> ShardedStateDict:
+    """Leaves by path as a tree, in which lists have become dicts by index."""
+    tree: ShardedStateDict = {}
+    for path, leaf in leaves.items():
+        branch = tree
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[path[-1]] = leaf
+    return tree
+
+
+def leaves_at(tree: Any, paths: dict[Path, Any]) -> dict[Path, Any]:
+    """What a strategy's result holds at each of `paths`."""
+    found = {}
+    for path in paths:
+        branch = tree
+        try:
+            for key in path:
+                branch = branch[key]
+        except (LookupError, TypeError):
+            raise CheckpointError(f"The load strategy returned nothing for {dotted(path)!r}.") from None
+        found[path] = branch
+    return found

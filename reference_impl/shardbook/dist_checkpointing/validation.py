@@ -1,0 +1,119 @@
+"""Checks that need every rank: do the shards cover each tensor, and do the keys match the checkpoint's?"""
+
+import enum
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, is_main_replica
+from shardbook.errors import CheckpointError, some
+from shardbook.geometry import Box, Shape, find_flaw
+from shardbook.team import Team
+
+logger = logging.getLogger(__name__)
+
+#: For each key, global shape and dtype on one rank, the boxes of its main replicas as (offset, shape).
+Claims = dict[tuple[str, Shape, str], list[tuple[Shape, Shape]]]
+
+
+class StrictHandling(enum.Enum):
+    """What ``load`` does when the keys asked for are not the keys stored.
+
+    A key that is asked for and not stored is *unexpected*. One that is stored and that no rank asks for is
+    *missing*. Where an unexpected key is not an error, it is left out of the result.
+    """
+
+    #: An unexpected key is an error. The default.
+    ASSUME_OK_UNEXPECTED = "assume_ok_unexpected"
+    #: Log unexpected keys.
+    LOG_UNEXPECTED = "log_unexpected"
+    #: Log both kinds.
+    LOG_ALL = "log_all"
+    #: An unexpected key is an error.
+    RAISE_UNEXPECTED = "raise_unexpected"
+    #: Either kind is an error.
+    RAISE_ALL = "raise_all"
+    #: Return ``(state_dict, set(), unexpected)``.
+    RETURN_UNEXPECTED = "return_unexpected"
+    #: Return ``(state_dict, missing, unexpected)``.
+    RETURN_ALL = "return_all"
+    #: Say nothing of either.
+    IGNORE_ALL = "ignore_all"
+
+
+def parse_strict_flag(strict: str | StrictHandling) -> StrictHandling:
+    """The member that `strict` names."""
+    try:
+        return StrictHandling(strict)
+    except ValueError:
+        choices = ", ".join(member.value for member in StrictHandling)
+        raise CheckpointError(f"strict={strict!r} is not one of {choices}.") from None
+
+
+def compare_keys(strict: StrictHandling, wanted: set[str], stored: set[str], team: Team) -> tuple[set[str], set[str]]:
+    """The missing and the unexpected keys, logged or refused as `strict` says. Collective."""
+    unexpected, missing = wanted - stored, set()
+    if strict in (StrictHandling.LOG_ALL, StrictHandling.RAISE_ALL, StrictHandling.RETURN_ALL):
+        missing = team.agree(wanted, lambda by_rank: stored.difference(*by_rank))
+    findings = []
+    if unexpected:
+        findings.append(f"Unexpected keys, asked for but not in the checkpoint: {some(sorted(unexpected), 20)}.")
+    if missing:
+        findings.append(f"Missing keys, in the checkpoint but asked for by no rank: {some(sorted(missing), 20)}.")
+    if findings and strict.value.startswith("raise"):
+        raise CheckpointError(" ".join(findings))
+    if findings and strict.value.startswith("log"):
+        logger.warning(" ".join(findings))
+    return missing, unexpected
+
+
+def claims_of(shards: Iterable[ShardedTensor | ShardedObject]) -> Claims:
+    """All that the leader needs to know of one rank's shards."""
+    claims: Claims = {}
+    for shard in shards:
+        dtype = str(shard.dtype) if isinstance(shard, ShardedTensor) else "objects"
+        boxes = claims.setdefault((shard.key, tuple(shard.global_shape), dtype), [])
+        if is_main_replica(shard.replica_id):
+            boxes += map(tuple, shard.boxes if isinstance(shard, ShardedTensor) else [shard.box])  # type: ignore[arg-type]
+    return claims
+
+
+def check_claims(claims_by_rank: list[Claims]) -> list[None]:
+    """Raise unless the ranks agree on each tensor, and its main replicas cover it exactly once."""
+    described: dict[str, tuple[int, Shape, str]] = {}
+    held: dict[str, list[tuple[int, Any]]] = {}
+    for rank, claims in enumerate(claims_by_rank):
+        for (key, shape, dtype), boxes in claims.items():
+            first_rank, first_shape, first_dtype = described.setdefault(key, (rank, shape, dtype))
+            if shape != first_shape or dtype != first_dtype:
+                raise CheckpointError(
+                    f"The ranks disagree about {key!r}: it is {first_shape} of {first_dtype} on rank {first_rank}, "
+                    f"but {shape} of {dtype} on rank {rank}."
+                )
+            held.setdefault(key, []).extend([(rank, box) for box in boxes])
+    sound: set[tuple[Shape, tuple[Any, ...]]] = set()  # most tensors are cut like some other
+    for key, (_, shape, _) in described.items():
+        layout = (shape, tuple(held[key]))
+        if layout not in sound:
+            _check_cover(key, shape, held[key])
+            sound.add(layout)
+    return [None] * len(claims_by_rank)
+
+
+def _check_cover(key: str, shape: Shape, held: list[tuple[int, Any]]) -> None:
+    flaw = find_flaw(shape, [Box(*box) for _, box in held])
+    if flaw and flaw.holders:
+        raise CheckpointError(
+            f"Overlap in {key!r}: the region {flaw.region} has a main replica on each of ranks "
+            f"{some(held[index][0] for index in flaw.holders)}. Give every copy but one a replica_id other than 0."
+        )
+    if flaw:
+        raise CheckpointError(
+            f"Gap in {key!r}: no main replica holds the region {flaw.region} of the global shape {shape}. "
+            "Check the offsets, and that one copy of each shard has replica_id 0."
+        )
+
+
+def validate_access(shards: Iterable[ShardedTensor | ShardedObject], team: Team) -> None:
+    """Run `check_claims` on everybody's shards, unless they are the ones it passed last time. Collective."""
+    team.plan(claims_of(shards), check_claims)
