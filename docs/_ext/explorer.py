@@ -11,7 +11,7 @@ from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
 from shardbook.drawing import RANK_COLOURS
-from shardbook.geometry import Box, flat_range_boxes
+from shardbook.geometry import Box
 
 SIZES = {"tp": (1, 2, 4), "pp": (1, 2, 4), "dp": (1, 2, 3)}
 MODEL = {"vocab_size": 32, "hidden_size": 16, "num_layers": 4, "num_attention_heads": 8, "ffn_hidden_size": 16}
@@ -34,12 +34,6 @@ def shards_of_rank(tp: tuple[int, int], pp: tuple[int, int], dp: tuple[int, int]
     return (leaf for leaf in nested_values(state) if isinstance(leaf, ShardedTensor) and "norm" not in leaf.key)
 
 
-def boxes_of(shard: Any) -> list[Box]:
-    whole = Box(shard.global_offset, (1,) * shard.prepend_axis_num + shard.local_shape)
-    run = shard.flattened_range
-    return [box.shifted(whole.offset) for box in flat_range_boxes(whole.shape, run.start, run.stop)] if run else [whole]
-
-
 def compute() -> dict[str, Any]:
     """Number every distinct box, then say which boxes each rank of each layout holds, and which boxes overlap."""
     from shardbook.dist_checkpointing.mapping import is_main_replica
@@ -58,7 +52,7 @@ def compute() -> dict[str, Any]:
             for shard in shards_of_rank((part, tp), (stage, pp), (replica, dp)):
                 key = shard.key.removeprefix(MOMENT)
                 shapes[key] = shard.global_shape
-                boxes = [number(key, box) for box in boxes_of(shard)]
+                boxes = [number(key, box) for box in shard.boxes]
                 state = rank["weights" if key == shard.key else "moments"]
                 state["holds"] += boxes
                 state["writes"] += boxes if is_main_replica(shard.replica_id) else []
@@ -73,13 +67,14 @@ def compute() -> dict[str, Any]:
         for box in boxes
     }
     boxes = [[list(shapes).index(key), *box] for key, box in numbers]
-    tensors = list(shapes.items())
-    return dict(sizes=SIZES, colours=RANK_COLOURS, tensors=tensors, boxes=boxes, layouts=layouts, overlaps=overlaps)  # noqa: C408
+    return {"tensors": list(shapes.items()), "boxes": boxes, "layouts": layouts, "overlaps": overlaps}
 
 
 class LayoutExplorer(SphinxDirective):
     def run(self) -> list[nodes.Node]:
-        data = json.dumps(compute(), separators=(",", ":")).replace("<", r"\u003c")
+        data = json.dumps({"sizes": SIZES, "colours": RANK_COLOURS, **compute()}, separators=(",", ":")).replace(
+            "<", r"\u003c"
+        )
         static = "../" * self.env.docname.count("/") + "_static"
         html = (
             f'<div id="explorer"><noscript>The explorer needs JavaScript.</noscript></div>'

@@ -15,15 +15,21 @@ from usage import pages_running, pages_using
 MOST_LINKS = 4
 
 
-def print_commands() -> None:
-    """Print a section of Markdown for each command."""
+def _commands() -> dict[str, Any]:
     from shardbook.cli.main import app
 
-    commands = typer.main.get_command(app).commands
-    summaries = [(f"[`{name}`](#{name})", command.get_short_help_str(200)) for name, command in commands.items()]
+    return typer.main.get_command(app).commands
+
+
+def print_overview() -> None:
+    summaries = [(f"[`{name}`](#{name})", command.get_short_help_str(200)) for name, command in _commands().items()]
     print_table(["Command", "What it does"], summaries)
-    for name, command in commands.items():
-        usage = " ".join(command.collect_usage_pieces(command.context_class(command)))
+
+
+def print_commands() -> None:
+    """Print a section of Markdown for each command."""
+    for name, command in _commands().items():
+        usage = " ".join(command.collect_usage_pieces(command.context_class(command))).replace("{", "").replace("}", "")
         print(f"## {name}\n\n**`shardbook {name} {usage}`**\n\n{_as_markdown(command.help)}")
         visible = [parameter for parameter in command.params if not parameter.hidden]
         print_table(["Argument", "Meaning"], [_describe(parameter, command) for parameter in visible])
@@ -34,7 +40,7 @@ def print_commands() -> None:
 def _describe(parameter: Any, command: Any) -> tuple[str, str]:
     record = parameter.get_help_record(command.context_class(command))
     spelling, meaning = record or (parameter.name.upper(), "")
-    return f"`{spelling}`", _as_markdown(meaning)
+    return f"`{spelling.removesuffix(' <str>')}`", _as_markdown(meaning)
 
 
 def _as_markdown(help_text: str) -> str:
@@ -48,7 +54,26 @@ def link_examples(app: Sphinx, what: str, name: str, thing: Any, options: Any, l
     if what in ("function", "class", "exception") and (pages := pages_using(thing)):
         scripts = [page for page in pages if page.startswith("gallery/")][:2]
         shown = [page for page in pages if not page.startswith("gallery/")][: MOST_LINKS - len(scripts)] + scripts
-        lines += ["", ".. rst-class:: used-in", "", "Examples: " + ", ".join(f":doc:`/{page}`" for page in shown), ""]
+        links = ", ".join(f":doc:`/{page}`" for page in shown)
+        lines += ["", ".. container:: used-in", "", f"   Examples: {links}", ""]
+
+
+def keep_colons(app: Sphinx, what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
+    """Napoleon takes whatever precedes an attribute's first colon for its type. Give it an empty one."""
+    if what in ("attribute", "property") and lines and ": " in lines[0]:
+        lines[0] = f": {lines[0]}"
+
+
+def tidy_signature(app: Sphinx, *event: Any) -> tuple[str, str] | None:
+    """A dataclass's ``<factory>`` default is not Python, and would stop the whole signature from being formatted."""
+    *_, signature, returns = event
+    return (signature.replace("<factory>", "..."), returns) if signature else None
+
+
+def set_dashes(app: Sphinx, doctree: nodes.document) -> None:
+    """Smart dashes are off, for the sake of ``--flags``, which leaves two hyphens after each parameter's name."""
+    for text in [text for text in doctree.findall(nodes.Text) if text == " -- "]:
+        text.parent.replace(text, nodes.Text(" \N{EN DASH} "))
 
 
 def leave_types_unlinked(
@@ -60,6 +85,9 @@ def leave_types_unlinked(
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
+    app.connect("autodoc-process-docstring", keep_colons, priority=100)
+    app.connect("autodoc-process-signature", tidy_signature)
+    app.connect("doctree-read", set_dashes)
     app.connect("autodoc-process-docstring", link_examples, priority=900)
     app.connect("missing-reference", leave_types_unlinked, priority=900)
     return {"parallel_read_safe": True, "parallel_write_safe": True}

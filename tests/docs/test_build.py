@@ -50,7 +50,7 @@ written ...
 $ export NAME=note
 $ cat $NAME.txt
 42
-$ shardbook --help | grep -c inspect > count.txt
+$ shardbook --help | grep -c verify > count.txt
 ```
 ```pycon
 >>> import os

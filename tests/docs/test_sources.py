@@ -1,7 +1,7 @@
 """Rules that the guide's sources must keep, checked without building it."""
 
 import importlib
-import inspect
+import pkgutil
 import re
 import runpy
 from pathlib import Path
@@ -49,15 +49,27 @@ def test_every_command_has_an_executed_example():
     assert [command for command in COMMANDS if not usage["pages_running"](command)] == []
 
 
-def test_every_public_function_has_an_executed_example():
+def documented(kinds):
+    """The full names that the API page lists with these autodoc directives."""
     page = (ROOT / "docs/reference/api.md").read_text()
-    documented = {}
-    for module in re.findall(r"^\.\. (?:currentmodule|module):: (\S+)", page, re.MULTILINE):
-        module = importlib.import_module(module)
-        documented |= {f"{module.__name__}.{name}": getattr(module, name) for name in getattr(module, "__all__", [])}
-    functions = {name: thing for name, thing in documented.items() if inspect.isfunction(thing)}
-    assert {"shardbook.open", "shardbook.dist_checkpointing.save"} <= functions.keys()
-    assert [name for name, function in functions.items() if not usage["pages_using"](function)] == []
+    for directive, name in re.findall(r"^\.\. (\w+):: ([\w.]+)", page, re.MULTILINE):
+        if directive.endswith("module"):
+            module = name
+        elif directive in kinds:
+            yield f"{module}.{name}"
+
+
+@pytest.mark.parametrize("module", ["shardbook", "shardbook.dist_checkpointing", "shardbook.training"])
+def test_every_exported_name_is_in_the_api_reference(module):
+    listed = [pkgutil.resolve_name(name) for name in documented(["autofunction", "autoclass", "autoexception"])]
+    module = importlib.import_module(module)
+    assert [name for name in module.__all__ if getattr(module, name) not in listed] == []
+
+
+def test_every_public_function_has_an_executed_example():
+    functions = list(documented(["autofunction"]))
+    assert "shardbook.dist_checkpointing.save" in functions
+    assert [name for name in functions if not usage["pages_using"](pkgutil.resolve_name(name))] == []
 
 
 def test_readme_setup_commands_are_the_tested_ones():
