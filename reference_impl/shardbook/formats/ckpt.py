@@ -151,7 +151,8 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
     if named or state.get(_OPTIMIZERS):
         state[_OPTIMIZERS] = _optimizer_states(checkpoint, weights, named)
         state.setdefault("lr_schedulers", [])
-    state["state_dict"] = state_dicts.as_state_dict(entries, checkpoint)
+    # A distributed checkpoint keeps the entries that are not tensors in its common state.
+    state["state_dict"] = state_dicts.as_state_dict(entries | state.get("state_dict", {}), checkpoint.common)
     state |= {_NOTES: json.dumps(checkpoint.notes), **({_OBJECTS: sharded} if sharded else {})}
     write_file(checkpoint, target, options, lambda sink: torch_save(state, sink, options.block_bytes, options.progress))
 

@@ -81,15 +81,23 @@ def _copies(optimizer_states: Sequence[Any]) -> Iterator[tuple[Any, dict[str, An
         yield entry, inner
 
 
-def take_out(optimizer_states: Sequence[Any], weights: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def take_out(
+    optimizer_states: Sequence[Any],
+    weights: Mapping[str, Any],
+    parameters: Sequence[Sequence[str | None]] | None = None,
+) -> tuple[list[Any], dict[str, Any]]:
     """Lightning's list of optimizer states with names in place of moments, and the moments by those names.
 
     The name is ``optimizer.state.<kind>.<weight>``, with ``#<optimizer>.<parameter>`` for a weight that is not known.
+    A caller that has the optimizers can name their `parameters`.
     """
     entries, moments = [], dict[str, Any]()
     for index, (entry, optimizer) in enumerate(_copies(optimizer_states)):
         entries.append(entry)
-        owners = _owners(optimizer, weights) if optimizer else {}
+        if parameters is not None:
+            owners: dict[Any, Any] = {number: name for number, name in enumerate(parameters[index]) if name in weights}
+        else:
+            owners = _owners(optimizer, weights) if optimizer else {}
         for number, state in optimizer["state"].items() if optimizer else ():
             for kind, moment in _moments(state).items():
                 name = f"{PREFIX}{kind}.{owners.get(number)}"

@@ -194,6 +194,6 @@ def _regular_files(checkpoint: Checkpoint, config: dict[str, Any], options: Writ
         config.update(rank_files.with_layout(config, layout))
     entries = {**checkpoint.tensors, **checkpoint.objects}
     if layout == Layout():
-        return {WEIGHTS_FILE: state_dicts.as_state_dict(entries, checkpoint)}
+        return {WEIGHTS_FILE: state_dicts.as_state_dict(entries, checkpoint.common)}
     states = rank_files.split(entries, layout, config)
     return {f"{layout.nemo_folder(rank)}/{WEIGHTS_FILE}": state for rank, state in states.items()}

@@ -218,7 +218,11 @@ class Merger:
                 self.problems.append(f"The ranks' copies of {name} differ. The first rank's is used.")
         if rule and any(part[0].shape != first.shape for part in parts):
             raise DamagedCheckpointError(f"The ranks of {self._source} hold unequal parts of {name!r}.")
-        return rule.merge([part[0] for part in parts], name) if rule and len(parts) > 1 else first
+        if rule is None or len(parts) == 1:
+            return first
+        merged = rule.merge([part[0] for part in parts], name)
+        vars(merged)["boxes_by_rank"] = {tp: merged.boxes[tp :: len(parts)] for tp in range(len(parts))}
+        return merged
 
 
 def _embedding_names(prefix: str) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardbook import limits
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Objects
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.tensors import LazyTensor
 
@@ -82,11 +82,11 @@ def module_versions(state: Any) -> dict[str, Any]:
     return {MODULE_VERSIONS: versions} if versions else {}
 
 
-def as_state_dict(entries: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def as_state_dict(entries: Mapping[str, Any], common: Mapping[Any, Any]) -> dict[str, Any]:
     """`entries` as ``Module.state_dict`` would return them."""
     state = collections.OrderedDict(entries)
-    if MODULE_VERSIONS in checkpoint.common:
-        vars(state)["_metadata"] = checkpoint.common[MODULE_VERSIONS]
+    if MODULE_VERSIONS in common:
+        vars(state)["_metadata"] = common[MODULE_VERSIONS]
     return state
 
 
