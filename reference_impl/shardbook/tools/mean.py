@@ -1,0 +1,77 @@
+"""The arithmetic of averaging: a lazy weighted mean, summed in float64 and rounded once."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from shardbook.errors import CheckpointError
+from shardbook.geometry import Box
+from shardbook.tensors import LazyTensor, finish_checks
+from shardbook.tools.scanning import finite_and_zero, first_where
+
+# Clearing these leaves 13 significant bits: two more than float16 has, and few enough for any float32 to hold.
+_LOW_BITS = (1 << 40) - 1
+
+
+def round_into(out: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -> None:
+    """Round float64 `values` into `out`, once. It spoils `values` and `scratch`, a float64 tensor of that shape.
+
+    PyTorch goes to 16 bits by way of float32, and the first rounding can make a tie of what was not one. So cut the
+    value short first, and set its last bit if anything was cut: "round to odd" can never land on a tie.
+    """
+    if out.dtype.itemsize == 2:
+        bits, sticky = values.view(torch.int64), scratch.view(torch.int64)
+        torch.bitwise_and(bits, _LOW_BITS, out=sticky).add_(_LOW_BITS)
+        bits.bitwise_or_(sticky).bitwise_and_(~_LOW_BITS)
+    out.copy_(values)
+
+
+class Mean(LazyTensor):
+    """The weighted mean of `sources`. It holds one block of one source at a time, however many there are."""
+
+    def __init__(
+        self,
+        name: str,
+        sources: Sequence[LazyTensor],
+        labels: Sequence[str],
+        weights: Sequence[float],
+        dtype: torch.dtype,
+        block_elements: int,
+    ) -> None:
+        self.sources, self.shape, self.dtype = sources, sources[0].shape, dtype
+        self._name, self._labels, self._weights, self._block_elements = name, labels, weights, block_elements
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        elements = min(box.numel, self._block_elements)
+        wide = torch.complex128 if self.dtype.is_complex else torch.float64
+        totals, terms = torch.empty((2, elements), dtype=wide, device="cpu")
+        dtypes = {self.dtype, *(source.dtype for source in self.sources)}
+        buffers = {dtype: torch.empty(elements, dtype=dtype, device="cpu") for dtype in dtypes}
+        for block in box.blocks(elements):
+            total, term = (each[: block.numel].view(block.shape) for each in (totals, terms))
+            narrow = {dtype: buffer[: block.numel].view(block.shape) for dtype, buffer in buffers.items()}
+            for index, (source, weight) in enumerate(zip(self.sources, self._weights, strict=True)):
+                source.read_into(block, narrow[source.dtype])
+                if index:
+                    total.add_(term.copy_(narrow[source.dtype]), alpha=weight)
+                elif weight == 1:
+                    total.copy_(narrow[source.dtype])
+                else:
+                    total.copy_(narrow[source.dtype]).mul_(weight)
+            round_into(narrow[self.dtype], total.div_(math.fsum(self._weights)), term)
+            # NaN and Inf survive any sum, so one look at the result serves for all the inputs.
+            if not finite_and_zero(narrow[self.dtype])[0]:
+                raise self._refusal(block)
+            out[block.relative_to(box).slices].copy_(narrow[self.dtype])
+
+    def _refusal(self, block: Box) -> CheckpointError:
+        finish_checks(self.sources)  # if a flipped bit is the cause, say so
+        for source, label in zip(self.sources, self._labels, strict=True):
+            bad = ~source.read_box(block).isfinite()
+            if bad.any():
+                return CheckpointError(
+                    f"{self._name!r} in {label} holds NaN or Inf at index {first_where(bad, block.offset)}. "
+                    "Leave that checkpoint out of the average."
+                )
+        return CheckpointError(f"The average of {self._name!r} is too large for {self.dtype}.")
