@@ -10,6 +10,8 @@ for (const image of document.querySelectorAll("article img")) {
     const dialog = Object.assign(document.createElement("dialog"), { className: "enlarged", ariaLabel: image.alt });
     dialog.append(Object.assign(new Image(), { src: image.currentSrc, alt: image.alt }));
     dialog.addEventListener("click", () => dialog.close());
+    // Sphinx takes Escape for clearing search highlights, which would keep the dialog open.
+    dialog.addEventListener("keydown", (key) => key.stopPropagation());
     dialog.addEventListener("close", () => dialog.remove());
     document.body.append(dialog);
     dialog.showModal();
