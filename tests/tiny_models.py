@@ -1,5 +1,7 @@
 """Tiny random models, built and loaded by transformers itself."""
 
+import json
+
 import torch
 
 _LLAMA_SIZES = {
@@ -35,3 +37,8 @@ def load_model(folder):
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     return model.eval().requires_grad_(False)
+
+
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))

@@ -45,6 +45,8 @@ def read(location: Location) -> Checkpoint:
         with parsing(location / entry, "an index of shards"):
             promised = {name: str(shard) for name, shard in (location / entry).file().read_json()["weight_map"].items()}
     shards = sorted(set(promised.values())) if entry.endswith(".json") else [entry]
+    if not shards:
+        raise DamagedCheckpointError(f"{location / entry} lists no tensors.")
     tensors: dict[str, LazyTensor] = {}
     for shard in shards:
         found = _read_shard((location / shard).file(), pickled=not shard.endswith(".safetensors"))

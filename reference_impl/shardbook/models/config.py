@@ -85,6 +85,8 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
                     f"but Megatron has one setting for both, {field.setting}."
                 )
             origins[field.setting] = field.name
+    if "vocab_size" not in settings:
+        raise CheckpointError("The config does not state vocab_size.")
     return completed(settings)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from shardbook.models.table import Family, Field, Weight
+from shardbook.tensors import LazyTensor
 
 _LAYER, _HF = "decoder.layers.{layer}.", "model.layers.{layer}."
 _QKV, _PROJ = f"{_LAYER}self_attention.linear_qkv.", f"{_LAYER}self_attention.linear_proj."
@@ -102,6 +103,24 @@ QWEN2 = replace(
 
 _EXPERT, _HF_EXPERT = _LAYER + "mlp.experts.local_experts.{expert}.", _HF + "block_sparse_moe.experts.{expert}."
 
+
+def _separate_experts(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """transformers 5 holds a layer's experts in two stacked tensors, and takes them apart as it saves."""
+    stacks = {"experts.gate_up_proj": ("w1", "w3"), "experts.down_proj": ("w2",)}
+    saved = {}
+    for name, tensor in tensors.items():
+        layer, _, inner = name.partition(".mlp.")
+        if inner in stacks and tensor.ndim == 3 and tensor.numel:
+            for expert in range(tensor.shape[0]):
+                for part, weight in zip(
+                    stacks[inner], tensor.select(0, expert).split(0, len(stacks[inner])), strict=True
+                ):
+                    saved[f"{layer}.block_sparse_moe.experts.{expert}.{part}.weight"] = weight
+        else:
+            saved[f"{layer}.block_sparse_moe.{inner}" if inner == "gate.weight" else name] = tensor
+    return saved
+
+
 MIXTRAL = replace(
     MISTRAL,
     name="Mixtral",
@@ -119,6 +138,7 @@ MIXTRAL = replace(
         Weight(f"{_EXPERT}linear_fc1.weight", (f"{_HF_EXPERT}w1.weight", f"{_HF_EXPERT}w3.weight")),
         Weight(f"{_EXPERT}linear_fc2.weight", f"{_HF_EXPERT}w2.weight"),
     ],
+    as_saved=_separate_experts,
 )
 
 _BLOCK = "transformer.h.{layer}."

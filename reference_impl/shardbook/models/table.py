@@ -1,6 +1,6 @@
 """What a model family's table is made of. Each row serves both directions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +62,7 @@ class Family:
         fields: The settings that config.json states.
         weights: Its weights.
         buffers: For tensors that are not weights, a regular expression for the name, and what they are.
+        as_saved: A function that gives a state dict the names that ``save_pretrained`` would, if they differ.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Family:
     fields: Sequence[Field]
     weights: Sequence[Weight]
     buffers: Mapping[str, str] = field(default_factory=dict)
+    as_saved: Callable[[dict[str, LazyTensor]], dict[str, LazyTensor]] = dict
 
 
 def _qkv_rows(settings: Settings) -> tuple[int, int, int]:

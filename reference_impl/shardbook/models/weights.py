@@ -115,6 +115,7 @@ def tidied(family: Family, tensors: Mapping[str, LazyTensor], tied: bool, ledger
         named = {name.removeprefix(wrapper): tensor for name, tensor in tensors.items()}
     if len(named) != len(tensors):
         raise CheckpointError(f"Some weights are stored both with and without the prefix of {stored}.")
+    named = family.as_saved(named)
     for pattern, reason in family.buffers.items():
         named = without(named, pattern, reason, ledger)
     if tied and head in named and embedding not in named:
