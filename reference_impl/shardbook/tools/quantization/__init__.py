@@ -1,0 +1,1 @@
+"""What ``quantize`` and ``perplexity`` are made of."""

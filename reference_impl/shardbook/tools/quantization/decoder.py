@@ -1,0 +1,200 @@
+"""A Llama-style model that runs in float32 with one layer in memory at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import CheckpointError, some
+from shardbook.models.config import with_defaults
+from shardbook.models.tensorrt_llm import ARCHITECTURES, NORMS
+
+#: Sees, and may replace, what enters the projection of the given name. Keys and values pass as "k_cache" and "v_cache".
+Tap = Callable[[str, torch.Tensor], torch.Tensor]
+Weights = dict[str, torch.Tensor]
+
+_ROPE_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+class Decoder:
+    """Runs a Llama, Mistral or Qwen2 checkpoint that has Hugging Face's names. Refuses any other."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str | None = None) -> None:
+        family = checkpoint.config.get("model_type")
+        if family not in ARCHITECTURES:
+            raise CheckpointError(f"This is a {family!r} model. Only {some(ARCHITECTURES)} models are supported.")
+        self.config = config = with_defaults(checkpoint.config)
+        self.tensors, self.artifacts, self.device = checkpoint.tensors, checkpoint.artifacts, _device(device)
+        self.layers: int = config["num_hidden_layers"]
+        self.head_name = "model.embed_tokens.weight" if config.get("tie_word_embeddings") else "lm_head.weight"
+        if config.get("hidden_act", "silu") != "silu":
+            raise CheckpointError(f"The activation is {config['hidden_act']!r}, and only silu is supported.")
+        if config.get("partial_rotary_factor", 1.0) != 1.0:
+            raise CheckpointError("The config has a partial_rotary_factor, and only full rotation is supported.")
+        for name in ("rms_norm_eps", "rope_theta", "max_position_embeddings"):
+            if not isinstance(config[name], int | float) or not config[name] > 0:
+                raise CheckpointError(f"The config's {name} should be a positive number, and is {config[name]!r}.")
+        self._check_tensors()
+        self._frequencies, self._amplitude = _rope(config)
+
+    def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        config = self.config
+        hidden, inner = config["hidden_size"], config["intermediate_size"]
+        queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
+        attention_bias, qwen = config.get("attention_bias"), config["model_type"] == "qwen2"
+        projections = {
+            "self_attn.q_proj": (queries, hidden, attention_bias or qwen),
+            "self_attn.k_proj": (keys, hidden, attention_bias or qwen),
+            "self_attn.v_proj": (keys, hidden, attention_bias or qwen),
+            "self_attn.o_proj": (hidden, queries, attention_bias and not qwen),
+            "mlp.gate_proj": (inner, hidden, config.get("mlp_bias")),
+            "mlp.up_proj": (inner, hidden, config.get("mlp_bias")),
+            "mlp.down_proj": (hidden, inner, config.get("mlp_bias")),
+        }
+        yield "model.norm.weight", (hidden,)
+        for table in ("model.embed_tokens.weight", self.head_name):
+            yield table, (config["vocab_size"], hidden)
+        for index in range(self.layers):
+            for norm in NORMS.values():
+                yield f"model.layers.{index}.{norm}.weight", (hidden,)
+            for name, (outputs, inputs, has_bias) in projections.items():
+                yield f"model.layers.{index}.{name}.weight", (outputs, inputs)
+                if has_bias:
+                    yield f"model.layers.{index}.{name}.bias", (outputs,)
+
+    def _check_tensors(self) -> None:
+        unused = {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq")} - {"lm_head.weight"}
+        for name, shape in self._shapes():
+            tensor = self.tensors.get(name)
+            if tensor is None or tensor.shape != shape:
+                raise CheckpointError(f"The config calls for {name} of shape {list(shape)}, but found {tensor}.")
+            if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
+                raise CheckpointError(f"{name} is already quantized: {tensor}. Start from the original weights.")
+            unused.discard(name)
+        if unused:
+            raise CheckpointError(f"A {self.config['model_type']} model has no place for {some(sorted(unused))}.")
+
+    def read(self, name: str) -> torch.Tensor:
+        values = self.tensors[name].read().to(self.device, torch.float32)
+        if not values.abs().max().isfinite():
+            raise CheckpointError(f"{name} holds NaN or Inf. Use an earlier checkpoint.")
+        return values
+
+    def read_layer(self, index: int) -> Weights:
+        """The weights of one layer, by names like ``mlp.up_proj.weight``."""
+        prefix = f"model.layers.{index}."
+        return {name.removeprefix(prefix): self.read(name) for name in self.tensors if name.startswith(prefix)}
+
+    def embed(self, windows: torch.Tensor) -> torch.Tensor:
+        """Hidden states for token ids. The table passes through in blocks: it can be larger than a layer."""
+        table = self.tensors["model.embed_tokens.weight"]
+        hidden = torch.empty(*windows.shape, table.shape[1])
+        for box, block in table.blocks(max(4 << 20, table.shape[1] * table.dtype.itemsize)):
+            rows = windows - box.offset[0]
+            here = (rows >= 0) & (rows < len(block))
+            hidden[here] = block[rows[here]].float()
+        return hidden
+
+    def run_layer(self, index: int, weights: Weights, hidden: torch.Tensor, tap: Tap) -> None:
+        """Advance `hidden`, [windows, tokens, width] on the CPU, through a layer, a few windows at a time."""
+        tokens = 1024 if self.device.type == "cpu" else 8192
+        for batch in hidden.split(max(1, tokens // hidden.shape[1])):
+            batch.copy_(self._forward(index, weights, batch.to(self.device), tap))
+
+    def _forward(self, index: int, weights: Weights, hidden: torch.Tensor, tap: Tap) -> torch.Tensor:
+        def project(name: str, values: torch.Tensor) -> torch.Tensor:
+            return functional.linear(tap(name, values), weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+        normed = self._norm(hidden, weights["input_layernorm.weight"])
+        query, key, value = (
+            project(f"self_attn.{part}_proj", normed).unflatten(-1, (-1, self.config["head_dim"])).transpose(1, 2)
+            for part in "qkv"
+        )
+        query, key = self._rotate(query, key)
+        mask = self._window_mask(index, hidden.shape[1])
+        attended = functional.scaled_dot_product_attention(
+            query, tap("k_cache", key), tap("v_cache", value), mask, is_causal=mask is None, enable_gqa=True
+        )
+        hidden = hidden + project("self_attn.o_proj", attended.transpose(1, 2).flatten(2))
+        normed = self._norm(hidden, weights["post_attention_layernorm.weight"])
+        gate = functional.silu(project("mlp.gate_proj", normed), inplace=True)
+        return hidden + project("mlp.down_proj", gate.mul_(project("mlp.up_proj", normed)))
+
+    def _norm(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(hidden, weight.shape, weight, self.config["rms_norm_eps"])
+
+    def _rotate(self, *heads: torch.Tensor) -> list[torch.Tensor]:
+        angles = torch.outer(torch.arange(heads[0].shape[2]), self._frequencies).to(self.device)
+        cos, sin = angles.cos() * self._amplitude, angles.sin() * self._amplitude
+        halves = [each.chunk(2, dim=-1) for each in heads]
+        return [torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1) for low, high in halves]
+
+    def _window_mask(self, index: int, tokens: int) -> torch.Tensor | None:
+        config = self.config
+        slides = config["model_type"] == "mistral"
+        if config["model_type"] == "qwen2" and config.get("use_sliding_window"):
+            kinds = config.get("layer_types")
+            slides = kinds[index] == "sliding_attention" if kinds else index >= config.get("max_window_layers", 28)
+        window = config.get("sliding_window") if slides else None
+        if not window or window >= tokens:
+            return None
+        return torch.ones(tokens, tokens, dtype=torch.bool, device=self.device).tril().triu(1 - window)
+
+    def losses(self, hidden: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
+        """The loss on each token after a window's first, from the last layer's output. The head passes in blocks."""
+        states = self._norm(hidden[:, :-1].to(self.device), self.read("model.norm.weight")).flatten(0, 1)
+        targets = windows[:, 1:].flatten().to(self.device)
+        total, chosen = torch.full_like(states[:, 0], -math.inf), torch.zeros_like(states[:, 0])
+        head = self.tensors[self.head_name]
+        rows_at_once = max(64, (4 << 20) // len(states))
+        for box, block in head.blocks(rows_at_once * head.shape[1] * head.dtype.itemsize):
+            logits = functional.linear(states, block.to(self.device, torch.float32))
+            total = torch.logaddexp(total, logits.logsumexp(dim=1))
+            columns = targets - box.offset[0]
+            here = (columns >= 0) & (columns < len(block))
+            chosen[here] = logits[here, columns[here]]
+        return (total - chosen).view(len(windows), -1).cpu()
+
+
+def _device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    choices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
+    if name is not None and str(name) not in choices:
+        raise CheckpointError(f"There is no device {name!r} here. Choose from {some(choices, 20)}.")
+    return torch.device(name or choices[0])
+
+
+def _rope(config: Mapping[str, Any]) -> tuple[torch.Tensor, float]:
+    """The angle per position of each pair of a head's channels, and the factor on the rotated values."""
+    scaling, base, size = config.get("rope_scaling") or {}, config["rope_theta"], config["head_dim"]
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind not in _ROPE_KINDS:
+        raise CheckpointError(f"The RoPE scaling {kind!r} is not one of {some(_ROPE_KINDS)}.")
+    pairs = torch.arange(size // 2)
+    frequencies = 1 / base ** (2 * pairs / size)
+    if kind in ("default", "dynamic"):  # dynamic scaling starts past the context length, where no window reaches
+        return frequencies, 1.0
+    try:
+        factor, amplitude = scaling["factor"], 1.0
+        context = scaling.get("original_max_position_embeddings") or config["max_position_embeddings"]
+        # Pairs that turn many times within the original context keep their speed; slow ones are slowed by `factor`.
+        kept = torch.zeros(len(pairs))
+        if kind == "llama3":
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            kept = (context * frequencies / (2 * math.pi) - low) / (high - low)
+        elif kind == "yarn":
+            turns = (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
+            first, last = (size * math.log(context / (2 * math.pi * each), base) / 2 for each in turns)
+            if scaling.get("truncate", True):
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, size - 1)
+            kept = 1 - (pairs - first) / max(last - first, 1e-3)
+            weights = (scaling.get("mscale"), scaling.get("mscale_all_dim"))
+            above, below = (1 + 0.1 * each * math.log(max(factor, 1)) for each in (weights if all(weights) else (1, 0)))
+            amplitude = scaling.get("attention_factor") or above / below
+        return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1)), amplitude
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"The config's {kind} RoPE scaling has a missing or bad field: {error}.") from error

@@ -1,0 +1,127 @@
+"""From the user's text to equal windows of token ids."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from shardbook.errors import CheckpointError, parsing, some
+from shardbook.storage.location import File, PathLike, locate
+
+DEFAULT_SAMPLES, DEFAULT_LENGTH = 64, 512
+_MOST_CHARACTERS_PER_TOKEN = 32  # on average; spares tokenizing the part of a long text that will not be used
+
+Document = str | list[int]
+
+
+class Tokenizer(NamedTuple):
+    encode: Callable[[str], list[int]]
+    #: What the model expects before any text: its beginning-of-sequence token, or nothing.
+    opening: list[int]
+
+
+def read_windows(
+    text: PathLike, artifacts: Mapping[str, File], config: Mapping[str, Any], samples: int, length: int | None
+) -> torch.Tensor:
+    """Up to `samples` windows of `length` tokens, cut in order from the start of a file."""
+    context = config["max_position_embeddings"]
+    length = min(DEFAULT_LENGTH, context) if length is None else length
+    if samples < 1 or not 2 <= length <= context:
+        raise CheckpointError(
+            f"--samples must be at least 1, and --sequence-length between 2 and the model's context, {context}."
+        )
+    if not locate(text).is_file():
+        raise CheckpointError(f"{locate(text)} is not a file. Give a file of plain text or of JSON Lines.")
+    file = locate(text).file()
+    tokenizer = cache(lambda: _tokenizer(artifacts))  # token ids need none
+    stream: list[int] = []
+    opening: list[int] = []
+    for document in _documents(file):
+        if isinstance(document, str):
+            opening = tokenizer().opening
+            tokens = tokenizer().encode(document[: samples * length * _MOST_CHARACTERS_PER_TOKEN])
+            document = opening + tokens if stream else tokens
+        stream += document
+        if len(stream) >= samples * length:
+            break
+    if len(stream) < 2:
+        raise CheckpointError(f"{file} holds no text, or only one token.")
+    width = min(length - len(opening), len(stream))
+    stream = stream[: min(samples, len(stream) // width) * width]
+    if stray := next((token for token in opening + stream if not 0 <= token < config["vocab_size"]), 0):
+        raise CheckpointError(
+            f"{file} gives the token {stray}, but the model has {config['vocab_size']} tokens. "
+            "Pass the model's own tokenizer with --tokenizer."
+        )
+    # Models treat their first token specially, so each window opens as a prompt would.
+    return torch.tensor([opening + stream[start : start + width] for start in range(0, len(stream), width)])
+
+
+def _documents(file: File) -> Iterator[Document]:
+    file.refuse_lfs_pointer()
+    text = file.read_text().replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise CheckpointError(f"{file} is not text. Give a file of plain text or of JSON Lines.")
+    whole = _parsed(text)
+    first_line = text.lstrip().partition("\n")[0]
+    if isinstance(whole, dict | list):
+        for number, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
+            yield _document(record, f"Record {number} of {file}")
+    elif file.label.lower().endswith((".jsonl", ".ndjson", ".json")) or isinstance(_parsed(first_line), dict):
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield _document(_parsed(line), f"Line {number} of {file}")
+    elif text.strip():
+        yield text
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _document(record: object, where: str) -> Document:
+    if isinstance(record, dict):
+        content = record.get("text", record.get("input_ids"))
+        found = f"has the keys {some(record)}" if content is None else "holds something else there"
+    else:
+        content, found = record, "is not valid JSON" if record is None else "is not an object"
+    if isinstance(content, str):
+        return content.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
+    if isinstance(content, list) and all(type(token) is int for token in content):
+        return content
+    raise CheckpointError(f'{where} {found}. Write {{"text": "..."}} or {{"input_ids": [1, 2, ...]}} on each line.')
+
+
+def _tokenizer(artifacts: Mapping[str, File]) -> Tokenizer:
+    import sentencepiece
+    import tokenizers
+
+    if file := artifacts.get("tokenizer.json"):
+        with parsing(file, "a Hugging Face tokenizer"):
+            fast = tokenizers.Tokenizer.from_str(file.read_text())
+    elif file := artifacts.get("tokenizer.model"):
+        with parsing(file, "a SentencePiece model"):
+            pieces = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes())
+        settings = artifacts["tokenizer_config.json"].read_json() if "tokenizer_config.json" in artifacts else {}
+        opens = pieces.bos_id() >= 0 and settings.get("add_bos_token", True)
+        return Tokenizer(pieces.encode, [pieces.bos_id()] if opens else [])
+    elif "vocab.json" in artifacts and (file := artifacts.get("merges.txt")):
+        with parsing(file, "a list of BPE merges"):
+            lines = [line for line in file.read_text().splitlines() if line and not line.startswith("#version")]
+            merges = [(left, right) for left, right in (line.split(" ") for line in lines)]
+            fast = tokenizers.Tokenizer(tokenizers.models.BPE(artifacts["vocab.json"].read_json(), merges))
+        fast.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    else:
+        raise CheckpointError(
+            'The checkpoint has no tokenizer to read the text with. Pass --tokenizer, or give {"input_ids": [...]} lines.'
+        )
+    fast.no_truncation()
+    fast.no_padding()
+    probe = fast.encode("a")
+    opening = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+    return Tokenizer(lambda text: fast.encode(text, add_special_tokens=False).ids, opening)
