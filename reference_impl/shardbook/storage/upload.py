@@ -1,0 +1,179 @@
+"""Writing to an object store, where a file appears whole when it is closed, or never."""
+
+import contextlib
+import errno
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardbook.errors import CheckpointError, printable
+from shardbook.storage.sink import Sink
+
+PART_BYTES = 8 << 20
+_PARTS_IN_FLIGHT = 3
+
+
+@contextlib.contextmanager
+def requesting(verb: str, subject: object) -> Iterator[None]:
+    """Report a store's failure as ours. Each client library has exceptions of its own, and few are an OSError."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        reason = printable(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+        advice = ""
+        if isinstance(error, FileExistsError):
+            reason, advice = "another job has just written it", " Choose a new name."
+        elif isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            advice = " Check your credentials, and what they allow."
+        elif "Connect" in type(error).__name__:
+            advice = " Check the network and the endpoint."
+        raise CheckpointError(f"Cannot {verb} {subject}: {reason}.{advice}") from error
+
+
+class Request(threading.Thread):
+    """A call in the background. Unlike an executor, it also serves a save that finishes as the program exits."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        super().__init__(daemon=True)
+        self._function, self._arguments = function, args
+        self._value: Any = None
+        self._error: Exception | None = None
+        try:
+            self.start()
+        except RuntimeError:  # from Python 3.12, no thread starts at exit
+            self.run()
+
+    def run(self) -> None:
+        try:
+            self._value = self._function(*self._arguments)
+        except Exception as error:
+            self._error = error
+        self._arguments = ()
+
+    def result(self) -> Any:
+        if self.is_alive():
+            self.join()
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+class MultipartSink(Sink):
+    """An S3 upload. Parts may arrive in any order, so one with a reserved header waits for it while the rest go."""
+
+    def __init__(self, system: Any, path: str, label: str, on_finish: Callable[[], None]) -> None:
+        super().__init__(label)
+        self._system, self._on_finish = system, on_finish
+        bucket, _, key = path.partition("/")
+        self._object = {"Bucket": bucket, "Key": key}
+        self._upload: dict[str, str] = {}
+        self._unsent = {1: (0, bytearray())}  # by part number: its offset in the file, and its bytes
+        self._last = 1
+        self._reserved: dict[int, int] = {}
+        self._in_flight: deque[Request] = deque()
+        self._sent: list[dict[str, Any]] = []
+
+    def _call(self, operation: str, **arguments: Any) -> Any:
+        return self._system.call_s3(operation, **self._object, **self._upload, **arguments)
+
+    def reserve(self, length: int) -> int:
+        self._reserved[self.position] = self.position + length
+        return super().reserve(length)
+
+    def _append(self, data: memoryview) -> None:
+        while data:
+            offset, part = self._unsent[self._last]
+            # S3 allows 10,000 parts, so they grow with the file.
+            room = (PART_BYTES << self._last // 1000) - len(part)
+            if room:
+                part += data[:room]
+                data = data[room:]
+            else:
+                self._last += 1
+                self._unsent[self._last] = (offset + len(part), bytearray())
+                self._send_full_parts()
+
+    def _patch(self, offset: int, data: bytes) -> None:
+        for start, part in self._unsent.values():
+            begin, end = max(offset, start), min(offset + len(data), start + len(part))
+            if begin < end:
+                part[begin - start : end - start] = data[begin - offset : end - offset]
+        del self._reserved[offset]
+
+    def _send_full_parts(self) -> None:
+        for number, (offset, part) in list(self._unsent.items())[:-1]:
+            if not any(start < offset + len(part) and stop > offset for start, stop in self._reserved.items()):
+                self._send(number)
+
+    def _send(self, number: int) -> None:
+        def upload(part: bytearray) -> dict[str, Any]:
+            return {"PartNumber": number, "ETag": self._call("upload_part", PartNumber=number, Body=part)["ETag"]}
+
+        with requesting("write", self.label):
+            self._upload = self._upload or {"UploadId": self._call("create_multipart_upload")["UploadId"]}
+            if len(self._in_flight) == _PARTS_IN_FLIGHT:
+                self._sent.append(self._in_flight.popleft().result())
+        self._in_flight.append(Request(upload, self._unsent.pop(number)[1]))
+
+    def _finish(self) -> None:
+        try:
+            with requesting("write", self.label):
+                if self._last == 1:
+                    self._publish("put_object", Body=self._unsent[1][1])
+                else:
+                    for number in list(self._unsent):
+                        self._send(number)
+                    parts = [*self._sent, *(request.result() for request in self._in_flight)]
+                    parts.sort(key=lambda part: part["PartNumber"])
+                    self._publish("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        except BaseException:
+            self._abandon()
+            raise
+        self._on_finish()
+
+    def _publish(self, operation: str, **arguments: Any) -> None:
+        """Make the object appear, unless a rival job's is there: their files must never be mixed with ours."""
+        try:
+            self._call(operation, IfNoneMatch="*", **arguments)
+        except OSError as error:
+            if error.errno != errno.ENOSYS:  # what a server says if it cannot check that
+                raise
+            self._call(operation, **arguments)
+
+    def _abandon(self) -> None:
+        for request in self._in_flight:
+            with contextlib.suppress(Exception):
+                request.result()
+        if self._upload:
+            with contextlib.suppress(Exception):  # the failure that brought us here is the one to report
+                self._call("abort_multipart_upload")
+
+
+class SpooledSink(Sink):
+    """For other stores: a temporary file, which the store's own client uploads when it is complete."""
+
+    def __init__(self, system: Any, path: str, label: str, on_finish: Callable[[], None]) -> None:
+        super().__init__(label)
+        self._system, self._path, self._on_finish = system, path, on_finish
+        self._spool = tempfile.NamedTemporaryFile(prefix="shardbook-")  # noqa: SIM115 (closed by _finish or _abandon)
+
+    def _append(self, data: memoryview) -> None:
+        self._spool.write(data)
+
+    def _patch(self, offset: int, data: bytes) -> None:
+        self._spool.seek(offset)
+        self._spool.write(data)
+        self._spool.seek(self.position)
+
+    def _finish(self) -> None:
+        with self._spool, requesting("write", self.label):
+            self._spool.flush()
+            self._system.put_file(self._spool.name, self._path)
+        self._on_finish()
+
+    def _abandon(self) -> None:
+        self._spool.close()
