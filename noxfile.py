@@ -25,7 +25,9 @@ def python(session: nox.Session, *args: str | Path, **variables: str) -> None:
     """Run the shared environment's interpreter."""
     programs = session.cache_dir.resolve().parent / "env" / "bin"
     path = os.pathsep.join([str(programs), os.environ["PATH"]])
-    session.run(programs / "python", *args, env={"PATH": path, **variables}, external=True)
+    # Many containers forbid caching bytecode, and each of our many processes would then compile what it imports.
+    environ = {"PATH": path, "PYTHONDONTWRITEBYTECODE": None, **variables}
+    session.run(programs / "python", *args, env=environ, external=True)
 
 
 def install(session: nox.Session, *requirements: str) -> None:

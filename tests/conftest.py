@@ -7,8 +7,9 @@ import pytest
 
 # Tests run side by side and each rank has one thread, so thread pools would only fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# A test's function brings pytest's assertion helpers with it; import them once, not in every rank.
-os.environ["SHARDBOOK_PRELOAD"] = os.environ.get("SHARDBOOK_PRELOAD", "") + " pytest"
+# Imported once, not in every rank. A test's function brings pytest's assertion helpers with it.
+PRELOADED = " pytest shardbook.dist_checkpointing shardbook.training"
+os.environ["SHARDBOOK_PRELOAD"] = os.environ.get("SHARDBOOK_PRELOAD", "") + PRELOADED
 
 GPUS_REQUIRED = bool(os.environ.get("SHARDBOOK_REQUIRE_GPU"))
 

@@ -19,8 +19,7 @@ from sphinx.ext.doctest import DoctestDirective
 from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 
-import shardbook
-from session import SAMPLES, ExampleFailed, Session
+from session import SAMPLES, ExampleFailed, Session, warm_up
 
 logger = logging.getLogger(__name__)
 RUNNABLE = re.compile(r"i?py(thon)?3?|pycon|(ba|z|k)?sh|shell(-session)?|console|default")
@@ -39,8 +38,7 @@ class Reading:
 
     def call(self, method: str, *args: Any) -> Any:
         if self.session is None:
-            if "launch" in self.source:
-                shardbook.launch(int, 1)  # start the fork server before forking, so that all pages share it
+            warm_up(self.source)
             self.session = Session()
         return self.session.call(method, *args)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import doctest
+import gc
+import importlib
 import io
 import multiprocessing
 import os
@@ -22,14 +24,31 @@ from typing import Any
 import matplotlib.pyplot as plt
 import torch
 
+import shardbook
+
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = ROOT / "tests" / "data" / "corpus"
 SHOWN_HOME = "/home/me"
 TIMEOUT_SECONDS = 900
+SLOW_IMPORTS = {
+    r"torch\.optim|Trainer\(": "torch._dynamo",
+    r"import transformers|from transformers": "transformers.modeling_utils",
+    r"import lightning|from lightning": "lightning",
+}
 
 
 class ExampleFailed(Exception):
     """An example raised, exited with the wrong status, or printed something other than what the page says."""
+
+
+def warm_up(page_source: str) -> None:
+    """Do the slow starts that a page calls for before it is forked, so that all pages share them."""
+    if "launch(" in page_source:
+        shardbook.launch(int, 1)
+    for sign, module in SLOW_IMPORTS.items():
+        if re.search(sign, page_source):
+            importlib.import_module(module)
+    gc.freeze()  # or the page's first collection would copy all of this process's memory
 
 
 class Session:

@@ -33,9 +33,11 @@ POLL_SECONDS = 0.05
 
 def serve(launcher: socket.socket) -> None:
     """Take one connection per job from the launcher, until the launcher goes away."""
-    for module in (*PRELOADED, *os.environ.get("SHARDBOOK_PRELOAD", "").split()):
+    for module in PRELOADED:
         importlib.import_module(module)
     _forget_exit_handlers()
+    for module in os.environ.get("SHARDBOOK_PRELOAD", "").split():  # these keep their exit handlers
+        importlib.import_module(module)
     gc.freeze()  # or each rank's first collection would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors are reaped automatically
     while descriptors := socket.recv_fds(launcher, 1, 1)[1]:
