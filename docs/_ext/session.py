@@ -32,7 +32,7 @@ SHOWN_HOME = "/home/me"
 TIMEOUT_SECONDS = 900
 SLOW_IMPORTS = {
     r"torch\.optim|Trainer\(": "torch._dynamo",
-    r"import transformers|from transformers": "transformers.modeling_utils",
+    r"(import|from) .*transformers": "transformers.modeling_utils",
     r"import lightning|from lightning": "lightning",
 }
 

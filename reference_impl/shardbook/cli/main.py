@@ -1,7 +1,6 @@
 """The ``shardbook`` command. Each subcommand is the function of its name in the module of its name."""
 
 import importlib
-import importlib.util
 import os
 import sys
 import warnings
@@ -23,9 +22,8 @@ def shardbook() -> None:
 
 
 for name in COMMANDS:
-    if importlib.util.find_spec(f"shardbook.cli.{name}"):
-        module = importlib.import_module(f"shardbook.cli.{name}")
-        app.command(name, **getattr(module, "SETTINGS", {}))(getattr(module, name))
+    module = importlib.import_module(f"shardbook.cli.{name}")
+    app.command(name, **getattr(module, "SETTINGS", {}))(getattr(module, name))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
 from shardbook.errors import CheckpointError
 
 Path = tuple[Any, ...]
@@ -12,13 +15,47 @@ def _entries(container: Any) -> Any:
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
-def nested_values(tree: Any) -> Iterator[Any]:
+def nested_values(x: Any) -> Iterator[Any]:
     """Every leaf."""
-    for value in tree.values() if isinstance(tree, dict) else tree:
+    for value in x.values() if isinstance(x, dict) else x:
         if isinstance(value, (dict, list)):
             yield from nested_values(value)
         else:
             yield value
+
+
+def nested_items_iter(x: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Every leaf, after the container and the key that hold it."""
+    for key, value in _entries(x):
+        if isinstance(value, (dict, list)):
+            yield from nested_items_iter(value)
+        else:
+            yield x, key, value
+
+
+def diff(x1: Any, x2: Any, prefix: Path = ()) -> tuple[list[Any], list[Any], list[Any]]:
+    """The paths that only `x1` has, those that only `x2` has, and ``(path, type, type)`` for leaves that differ."""
+    if hasattr(x1, "replica_id") and hasattr(x2, "replica_id"):  # sharded wrappers compare by their data
+        return diff(x1.data, x2.data, prefix)
+    if not any(isinstance(x1, kind) and isinstance(x2, kind) for kind in (dict, list, tuple)):
+        return [], [], [] if _same_leaf(x1, x2) else [(prefix, type(x1), type(x2))]
+    left, right = dict(_entries(x1)), dict(_entries(x2))
+    found: tuple[list[Any], list[Any], list[Any]] = (
+        [(*prefix, key) for key in left if key not in right],
+        [(*prefix, key) for key in right if key not in left],
+        [],
+    )
+    for key in filter(right.__contains__, left):
+        for paths, more in zip(found, diff(left[key], right[key], (*prefix, key)), strict=True):
+            paths += more
+    return found
+
+
+def _same_leaf(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return first.shape == second.shape and bool((first.cpu() == second.cpu()).all())
+    same = np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second
+    return isinstance(same, bool | np.bool_) and bool(same)
 
 
 def map_with_path(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 
-from shardbook.dist_checkpointing.dict_utils import dict_list_map_inplace
+from shardbook.dist_checkpointing.dict_utils import dict_list_map_inplace, dotted
 from shardbook.errors import CheckpointError
 from shardbook.geometry import Box, Shape, flat_range_boxes
 
 StateDict = dict[Any, Any]
+CommonStateDict = dict[Any, Any]
 ShardedStateDict = dict[Any, Any]
 ReplicaId = int | tuple[int, ...]
 
@@ -55,7 +56,7 @@ class ShardedTensor(ShardedBase):
     """
 
     key: str
-    data: torch.Tensor | None
+    data: torch.Tensor | None = field(repr=False)
     dtype: torch.dtype
     local_shape: tuple[int, ...]
     global_shape: tuple[int, ...]
@@ -245,6 +246,8 @@ class ShardedObject(ShardedBase):
             offset, shape = (tuple(map(int, filter(None, part.split(".")))) for part in (cell or "0_1").split("_"))
         except ValueError:
             raise CheckpointError(f"{unique_key!r} is not the name of a sharded object.") from None
+        # Old releases left the number of expert ranks out of the name of an expert's state.
+        shape += tuple(index + 1 for index in offset[len(shape) :])
         return cls(key, None, shape, offset, replica_id)
 
     def __str__(self) -> str:
@@ -284,10 +287,14 @@ def apply_factories(sharded_state_dict: ShardedStateDict) -> None:
     )
 
 
-def apply_factory_merges(x1: Any, x2: Any) -> Any:
+def apply_factory_merges(x1: Any, x2: Any, key: tuple[Any, ...] = ()) -> Any:
     """Apply each factory in `x2` to the same place in the loaded tree `x1`, and return the result."""
     if isinstance(x2, ShardedTensorFactory):
         return x2.merge_fn(x1)
-    for key, inner in x2.items() if isinstance(x2, dict) else enumerate(x2):
-        x1[key] = apply_factory_merges(x1[key], inner)
+    for name, inner in x2.items() if isinstance(x2, dict) else enumerate(x2):
+        try:
+            loaded = x1[name]
+        except (LookupError, TypeError):
+            raise CheckpointError(f"Nothing was loaded for the factory at {dotted((*key, name))!r}.") from None
+        x1[name] = apply_factory_merges(loaded, inner, (*key, name))
     return x1

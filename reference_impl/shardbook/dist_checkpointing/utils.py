@@ -1,8 +1,46 @@
-"""Rename the checkpoint keys in a sharded state dict, leaving its own keys alone."""
+"""Pick the wrappers out of a sharded state dict, and rename their checkpoint keys."""
 
-from shardbook.dist_checkpointing.dict_utils import nested_values
-from shardbook.dist_checkpointing.mapping import ShardedBase, ShardedStateDict
+from shardbook.dist_checkpointing.dict_utils import extract_matching_values, nested_values
+from shardbook.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ShardedBase,
+    ShardedStateDict,
+    ShardedTensor,
+    ShardedTensorFactory,
+    StateDict,
+)
 from shardbook.errors import CheckpointError
+
+_Halves = tuple[ShardedStateDict, StateDict]
+
+
+def _extract(sharded_state_dict: ShardedStateDict, *kinds: type) -> _Halves:
+    return extract_matching_values(sharded_state_dict, lambda leaf: isinstance(leaf, kinds))
+
+
+def extract_sharded_tensors(sharded_state_dict: ShardedStateDict) -> _Halves:
+    """The sharded tensors, and all the rest."""
+    return _extract(sharded_state_dict, ShardedTensor)
+
+
+def extract_sharded_tensors_and_factories(sharded_state_dict: ShardedStateDict) -> _Halves:
+    """The sharded tensors and their factories, and all the rest."""
+    return _extract(sharded_state_dict, ShardedTensor, ShardedTensorFactory)
+
+
+def extract_sharded_tensors_or_nonpersistent(sharded_state_dict: ShardedStateDict) -> _Halves:
+    """The sharded tensors, their factories and the local objects, and all the rest."""
+    return _extract(sharded_state_dict, ShardedTensor, ShardedTensorFactory, LocalNonpersistentObject)
+
+
+def extract_sharded_base(sharded_state_dict: ShardedStateDict) -> _Halves:
+    """The sharded tensors, factories and objects, and all the rest."""
+    return _extract(sharded_state_dict, ShardedBase)
+
+
+def extract_nonpersistent(sharded_state_dict: ShardedStateDict) -> _Halves:
+    """The local objects, and all the rest."""
+    return _extract(sharded_state_dict, LocalNonpersistentObject)
 
 
 def _wrappers(sharded_state_dict: ShardedStateDict) -> list[ShardedBase]:

@@ -11,7 +11,7 @@ import torch
 from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.errors import CheckpointError, some
 from shardbook.formats import moments, rank_files, state_dicts
-from shardbook.formats.hyper_parameters import model_config
+from shardbook.formats.hyper_parameters import as_hyper_parameters, model_config
 from shardbook.formats.torch_load import is_torch_file, torch_load
 from shardbook.formats.torch_save import torch_save
 from shardbook.formats.writing import WriteOptions, write_file
@@ -141,13 +141,14 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
     state = {key: value for key, value in checkpoint.common.items() if key != state_dicts.MODULE_VERSIONS}
     if _VERSION not in state:
         state = {"epoch": 0, **state, "global_step": checkpoint.step or 0, _VERSION: _VERSION_WITHOUT_LOOPS}
-    config = checkpoint.config
-    if checkpoint.details.get("weights") == "per-rank" and config:
+    config, merged = checkpoint.config, checkpoint.details.get("weights") == "per-rank"
+    if merged and config:
         config = rank_files.with_layout(config, rank_files.Layout())
-        for key in ("hyper_parameters", "hparams_name", "hparams_type"):
-            state.pop(key, None)
-    if config and "hyper_parameters" not in state:
-        state.update(hyper_parameters={"cfg": config}, hparams_name="kwargs")
+    # Saved hyper-parameters are carried over as they are, unless they hold a NeMo config that no longer fits.
+    stored = model_config(state, checkpoint.location)
+    if config and config != stored and (not stored or merged or "target" in config):
+        state.pop("hparams_type", None)
+        state |= as_hyper_parameters(config)
     if named or state.get(_OPTIMIZERS):
         state[_OPTIMIZERS] = _optimizer_states(checkpoint, weights, named)
         state.setdefault("lr_schedulers", [])

@@ -98,7 +98,7 @@ def from_hub(name: str) -> Location | None:
         from huggingface_hub import snapshot_download
     except ImportError:
         raise CheckpointError(
-            f"{name} does not exist. If it names a model on the Hugging Face hub, run: pip install 'shardbook[hf]'"
+            f"{name} does not exist. If it names a model on the Hugging Face hub, run: pip install huggingface_hub"
         ) from None
     for weights in ("model*.safetensors", "pytorch_model*.bin"):
         try:

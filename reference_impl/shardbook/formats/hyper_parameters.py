@@ -5,8 +5,11 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
+
 from shardbook import limits
-from shardbook.formats.yaml_config import resolve
+from shardbook.errors import parsing
+from shardbook.formats.yaml_config import resolve, yaml_bytes
 from shardbook.storage.unpickle import Placeholder
 
 
@@ -34,6 +37,17 @@ def model_config(state: Mapping[Any, Any], source: object) -> dict[str, Any]:
         return {}
     resolved: dict[str, Any] = resolve(config["cfg"] if isinstance(config.get("cfg"), dict) else config, source)
     return resolved
+
+
+def as_hyper_parameters(config: dict[str, Any]) -> dict[str, Any]:
+    """The entries of a Lightning checkpoint that pass `config` to the model's constructor as ``cfg``."""
+    if "target" not in config:
+        return {"hyper_parameters": {"cfg": config}, "hparams_name": "kwargs"}
+    from omegaconf import OmegaConf  # slow to import; NeMo's models accept nothing but its DictConfig
+
+    with parsing("The model's config", "one that OmegaConf can hold"):
+        cfg = OmegaConf.create(yaml.load(yaml_bytes(config), yaml.SafeLoader))
+    return {"hyper_parameters": {"cfg": cfg}, "hparams_name": "kwargs"}
 
 
 def _as_text(value: Any) -> Any:

@@ -11,6 +11,8 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, Objects, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
+from shardbook.formats.hyper_parameters import model_config
+from shardbook.formats.state_dicts import recorded_step
 from shardbook.formats.torch_load import torch_load
 from shardbook.formats.torch_save import AnyTensor, torch_save
 from shardbook.formats.writing import WriteOptions
@@ -110,18 +112,15 @@ class Shards(ABC):
             raise CheckpointError(f"{self.folder / MARKER} asks for an unknown backend or version: {config}.")
         common, common_file = self.common()
         extras = dict(_files_below(self.folder / _EXTRAS))
-        step = next(
-            (common[name] for name in ("iteration", "global_step", "step") if type(common.get(name)) is int), None
-        )
         self._lost = lost = []
         checkpoint = Checkpoint(
             format,
             {key: self.tensor(key) for key in self.described},
             common,
             Objects(self.objects()),
-            config=extras["config.json"].read_json() if "config.json" in extras else {},
+            config=extras["config.json"].read_json() if "config.json" in extras else model_config(common, self.folder),
             artifacts={name.removeprefix("files/"): file for name, file in extras.items() if name.startswith("files/")},
-            step=step,
+            step=recorded_step(common),
             location=self.folder,
             details=details,
             notes=self.manifest.notes,

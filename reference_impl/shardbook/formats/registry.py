@@ -1,7 +1,6 @@
 """Find a checkpoint's format from its content."""
 
 import importlib
-import importlib.util
 from types import ModuleType
 
 from shardbook.checkpoint import Checkpoint
@@ -22,9 +21,8 @@ def _module(name: str) -> ModuleType:
 
 def detect(location: Location) -> ModuleType | None:
     """The module that reads `location`, if there is one."""
-    present = [name for name in READERS if importlib.util.find_spec(f"shardbook.formats.{name}")]
     with parsing(location, "a checkpoint"):
-        return next((module for module in map(_module, present) if module.detect(location)), None)
+        return next((module for module in map(_module, READERS) if module.detect(location)), None)
 
 
 def open(path: PathLike) -> Checkpoint:

@@ -91,7 +91,10 @@ def as_state_dict(entries: Mapping[str, Any], common: Mapping[Any, Any]) -> dict
 
 
 def recorded_step(state: Mapping[Any, Any]) -> int | None:
-    return next((state[key] for key in ("global_step", "iteration", "step") if type(state.get(key)) is int), None)
+    return next(
+        (state[key] for key in ("global_step", "global_steps", "iteration", "step") if type(state.get(key)) is int),
+        None,
+    )
 
 
 def require_one_step(states: Iterable[Mapping[Any, Any]], source: object) -> None:

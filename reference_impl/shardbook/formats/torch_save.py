@@ -116,7 +116,7 @@ class _Pickler(pickle._Pickler):
             self.save(value.state)
             self.write(pickle.BUILD)
 
-    dispatch = {**pickle._Pickler.dispatch, Placeholder: _save_placeholder}  # type: ignore[dict-item]  # noqa: RUF012
+    dispatch = {**pickle._Pickler.dispatch, Placeholder: _save_placeholder}  # type: ignore[dict-item]
 
 
 def _pickled(value: Any) -> tuple[bytes, list[AnyTensor]]:

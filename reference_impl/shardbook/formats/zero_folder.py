@@ -1,17 +1,22 @@
-"""What the names in a DeepSpeed folder say: which tag is meant, which ranks wrote it, and whether we can rebuild it."""
+"""The files of a DeepSpeed folder: which tag is meant, what it should hold, and whether we can rebuild it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
-from shardbook.errors import CheckpointError, DamagedCheckpointError, some
+from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, some
+from shardbook.formats.torch_load import torch_load
 from shardbook.storage.location import Location
 
+State = dict[str, Any]
 #: Text files in a run folder, each naming a tag folder.
 POINTERS = ("latest", "latest_universal")
 WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 DEFAULT_TAG = re.compile(r"global_step(\d+)(_universal)?")
-RANK_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d+)_mp_rank_00_(model|optim)_states\.pt")
+_MODEL_FILE = re.compile(r"zero_pp_rank_\d+_mp_rank_00_model_states\.pt")
+_OPTIMIZER_FILE = re.compile(r"(bf16_|)zero_pp_rank_\d+_mp_rank_00_optim_states\.pt")
 _ANY_FILE = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+-.*model_states\.pt")
+_JOIN = "If each node saved to its own disk, put their folders together with `shardbook join`."
 
 _CANNOT_REBUILD = {
     "a mixture-of-experts (MoE) run": r"expp_rank_.*|(layer_\d+_)?expert_\d+_mp_rank_.*",
@@ -60,8 +65,9 @@ def cannot_rebuild(tag: Location, layout: str, evidence: str) -> CheckpointError
     )
 
 
-def refuse_unsupported(tag: Location, names: Iterable[str]) -> None:
+def refuse_unsupported(tag: Location) -> None:
     """Refuse layouts whose tensors are cut, or kept, where the ZeRO files do not say."""
+    names = tag.names()
     for layout, pattern in _CANNOT_REBUILD.items():
         if found := [name for name in names if re.fullmatch(pattern, name)]:
             raise cannot_rebuild(tag, layout, f"it holds {some(found, 1)}")
@@ -70,3 +76,56 @@ def refuse_unsupported(tag: Location, names: Iterable[str]) -> None:
 def rank_files(kind: str, world_size: int, prefix: str = "") -> list[str]:
     """The names of each rank's ``model`` or ``optim`` file."""
     return [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt" for rank in range(world_size)]
+
+
+def has_model_file_per_rank(tag: Location) -> bool:
+    """Whether the names are those of stage 3."""
+    names = tag.names()
+    return WHOLE_MODEL_FILE not in names and any(map(_MODEL_FILE.fullmatch, names))
+
+
+def first_model_file(tag: Location) -> str:
+    """Rank 0's model file. If that is lost, any other still tells how many there should be."""
+    names, of_rank_0 = tag.names(), rank_files("model", 1)[0]
+    for name in (WHOLE_MODEL_FILE, of_rank_0, *filter(_MODEL_FILE.fullmatch, names)):
+        if name in names:
+            return name
+    raise DamagedCheckpointError(
+        f"{tag} is incomplete: it lacks {WHOLE_MODEL_FILE} (in stage 3, {of_rank_0}), "
+        f"which names the parameters. {_JOIN}"
+    )
+
+
+def optimizer_files(tag: Location, world_size: int, in_bf16: bool) -> list[str]:
+    """The optimizer files that there should be, spelled as those that are there."""
+    prefixes = {match[1] for name in tag.names() if (match := _OPTIMIZER_FILE.fullmatch(name))}
+    if len(prefixes) > 1:
+        raise CheckpointError(
+            f"{tag} holds optimizer files with and without the bf16_ prefix, so two runs saved under this tag. "
+            "Move the older run's files away."
+        )
+    return rank_files("optim", world_size, prefixes.pop() if prefixes else "bf16_" * in_bf16)
+
+
+def require_files(tag: Location, wanted: Sequence[str], world_size: int) -> None:
+    present = set(tag.names())
+    if missing := [name for name in wanted if name not in present]:
+        raise DamagedCheckpointError(
+            f"{tag} is incomplete: {world_size} ranks saved it, and it lacks {some(missing)}. {_JOIN}"
+        )
+
+
+def require_same_step(tag: Location, files: Sequence[str], steps: Sequence[object]) -> None:
+    for name, step in zip(files, steps, strict=True):
+        if step != steps[0]:
+            raise DamagedCheckpointError(
+                f"{tag} mixes two saves: {files[0]} is from step {steps[0]}, but {name} is from step {step}. "
+                "A save over this tag was probably cut off. Use another tag."
+            )
+
+
+def load_file(folder: Location, name: str) -> State:
+    """The dict that a file holds, with its tensors unread."""
+    file = (folder / name).file()
+    with parsing(file, "a DeepSpeed file"):
+        return dict(torch_load(file, lazy=True))

@@ -7,10 +7,10 @@ import torch
 
 from shardbook.errors import DamagedCheckpointError, printable
 from shardbook.geometry import Box, Shape, flat_range_boxes, row_major_strides
-from shardbook.tensors import BLOCK_BYTES, LazyTensor, _Strided
+from shardbook.tensors import BLOCK_BYTES, LazyTensor, Strided
 
 
-class Partitioned(_Strided):
+class Partitioned(Strided):
     """A tensor that was flattened and dealt out to the ranks' `buffers`, `piece` elements to each.
 
     Stages 1 and 2 cut a whole group, in which this tensor begins at `start`. Stage 3 cuts the tensor alone, and each

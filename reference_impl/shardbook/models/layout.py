@@ -44,6 +44,8 @@ def nemo_layout(
     multiple = config.get("make_vocab_size_divisible_by")
     if type(multiple) is not int or multiple < 1 or stored % multiple:
         multiple = math.gcd(size, 128)  # as NeMo's own converters choose it: no padding at TP=1
+    if size == stored and size % tp == 0:
+        multiple = math.gcd(multiple, size // tp)  # it splits as it is, so it gets no padding
     rows = padded_rows(size, multiple * tp)
     changes: dict[str, Any] = {
         "tensor_model_parallel_size": tp,

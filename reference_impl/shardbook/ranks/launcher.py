@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import logging
 import os
 import pickle
@@ -12,16 +11,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-import types
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from shardbook.errors import CheckpointError
 from shardbook.ranks.job import Job, Outcome, Report
+from shardbook.ranks.pickling import pickled
 
 T = TypeVar("T")
 logger = logging.getLogger("shardbook.launch")
@@ -56,8 +53,7 @@ def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | N
         )
     with tempfile.TemporaryDirectory(prefix="shardbook-launch-") as folder:
         job = Job(Path(folder), world_size, timeout, os.getcwd(), dict(os.environ), list(sys.path))
-        with job.call_file.open("wb") as file:
-            _CallPickler(file).dump((fn, args))
+        job.call_file.write_bytes(pickled((fn, args)))
         report = _server.run(job)
         for rank in range(world_size):
             sys.stdout.write(_text(job, rank, "stdout"))
@@ -71,24 +67,6 @@ def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | N
 def _inside_a_job() -> bool:
     dist = sys.modules.get("torch.distributed")  # a caller that never imported torch has no group
     return bool(dist and dist.is_initialized()) or {"LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
-
-
-class _CallPickler(cloudpickle.Pickler):
-    """Sends the code itself, as cloudpickle does for ``__main__``, when a rank could not import it by name."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, types.FunctionType | type):
-            module = sys.modules.get(obj.__module__)
-            if module and _is_loose(module.__name__):
-                cloudpickle.register_pickle_by_value(module)
-        return super().reducer_override(obj)
-
-
-@functools.cache
-def _is_loose(module: str) -> bool:
-    """Whether a module was loaded from a path, as pytest loads tests, rather than found on ``sys.path``."""
-    parts = module.split(".")
-    return parts[-1].startswith("test_") or not any(finder.find_spec(parts[0], None) for finder in sys.meta_path)
 
 
 class _Server:

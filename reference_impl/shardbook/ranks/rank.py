@@ -12,12 +12,12 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
 from shardbook.ranks.devices import claim_device
 from shardbook.ranks.job import Job, Outcome
+from shardbook.ranks.pickling import pickled
 
 DUMP_STACK = signal.SIGUSR1
 
@@ -29,7 +29,7 @@ def run_rank(job: Job, rank: int, supervisor: Connection) -> None:
         _adopt_surroundings(job, rank)
         backend = _join_group(job, rank)
         function, args = pickle.loads(job.call_file.read_bytes())
-        outcome = Outcome(cloudpickle.dumps(function(*args)), backend)
+        outcome = Outcome(pickled(function(*args)), backend)
         _finish_like_an_interpreter()
     except BaseException as error:
         outcome = Outcome(_pickle_if_possible(error), traceback=traceback.format_exc())
@@ -77,6 +77,6 @@ def _finish_like_an_interpreter() -> None:
 
 def _pickle_if_possible(error: BaseException) -> bytes:
     try:
-        return cloudpickle.dumps(error)
+        return pickled(error)
     except Exception:
         return b""  # the launcher falls back on the traceback's text

@@ -178,7 +178,7 @@ def _file_system(url: str) -> tuple[Any, str]:
     try:
         fsspec.get_filesystem_class(protocol)
     except ImportError as error:
-        remedy = "Run: pip install 'shardbook[s3]'" if protocol in ("s3", "s3a") else f"fsspec says: {error}"
+        remedy = "Run: pip install s3fs" if protocol in ("s3", "s3a") else f"fsspec says: {error}"
         raise CheckpointError(f"{shown} needs a package that is not installed. {remedy}") from error
     except ValueError as error:
         raise CheckpointError(f"fsspec knows no protocol {protocol!r}, so {shown} cannot be reached.") from error

@@ -42,7 +42,7 @@ def as_folder(location: Location) -> Location | None:
 
 
 def _identity(file: File) -> object:
-    return getattr(file, "_identity", file.size)
+    return file.size, file.identity
 
 
 def _pax_fields(data: bytes) -> Iterator[tuple[str, str]]:

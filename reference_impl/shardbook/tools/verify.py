@@ -86,7 +86,7 @@ class _Chunk(NamedTuple):
 
     def describe(self) -> str:
         files = sorted({str(record.file) for record in records_of([self.tensor])})
-        return f"'{self.name}'" + (f" in {some(files, 2)}" if files else "")
+        return f"'{printable(self.name)}'" + (f" in {some(files, 2)}" if files else "")
 
 
 @dataclass

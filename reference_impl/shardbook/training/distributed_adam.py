@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardbook.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
+from shardbook.errors import CheckpointError
 from shardbook.training.parallel import ParallelLayout
 
 
@@ -87,21 +88,42 @@ class DistributedAdam:
                 kind: make_sharded_optimizer_tensor(run, flat[in_slice], f"optimizer.state.{stored}")
                 for (kind, flat), stored in zip(self.state.items(), stored_kinds, strict=True)
             }
-        settings = {"lr": self.lr, "betas": self.betas, "eps": self.eps, "weight_decay": self.weight_decay}
         return {
             "param_state": param_state,
             "param_state_sharding_type": "fully_reshardable",
-            "optimizer": {"param_groups": [{**settings, "step": self.steps}]},
+            "optimizer": {"param_groups": [self._param_group(wd_mult) for wd_mult in (1.0, 0.0)]},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take what ``dist_checkpointing.load`` returned for :meth:`sharded_state_dict`, settings included."""
+    def load_state_dict(self, state: dict[str, Any], steps: int | None = None) -> None:
+        """Take what ``dist_checkpointing.load`` returned for :meth:`sharded_state_dict`, settings included.
+
+        ``steps`` is the number of steps taken, for checkpoints that do not record it, as Megatron 0.8's may not.
+        """
+        group = state["optimizer"]["param_groups"][0]
+        steps = group.get("step") if steps is None else steps
+        if steps is None:
+            raise CheckpointError("Adam's step count is not in the checkpoint. Pass the run's iteration as steps=.")
+        self.lr, self.betas, self.eps = group["lr"], group["betas"], group["eps"]
+        self.weight_decay, self.steps = group["weight_decay"], int(steps)
         for name, _, in_slice in self._runs():
             for kind, flat in self.state.items():
                 flat[in_slice] = state["param_state"][name][kind]
-        group = state["optimizer"]["param_groups"][0]
-        self.lr, self.betas, self.eps = group["lr"], group["betas"], group["eps"]
-        self.weight_decay, self.steps = group["weight_decay"], int(group["step"])
+
+    def _param_group(self, wd_mult: float) -> dict[str, Any]:
+        """The settings of the weights with decay, or without. Megatron finds a group by the fields after ``step``."""
+        return {
+            "lr": self.lr,
+            "betas": self.betas,
+            "eps": self.eps,
+            "weight_decay": self.weight_decay * wd_mult,
+            "step": self.steps,
+            "wd_mult": wd_mult,
+            "lr_mult": 1.0,
+            "max_lr": self.lr,
+            "min_lr": 0.0,
+            "is_expert_parallel": False,
+            "is_decoupled_lr": False,
+        }
 
     def _flatten(self, tensors: list[Tensor]) -> Tensor:
         flat = torch.cat([tensor.detach().flatten() for tensor in tensors]).float()

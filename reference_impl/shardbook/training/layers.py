@@ -100,7 +100,7 @@ class OutputLayer(VocabularyTable):
     def forward(self, hidden: Tensor) -> Tensor:
         tp = self.layout.tp
         logits = F.linear(Share.apply(hidden, tp), self.weight)
-        return Gather.apply(logits, tp)[..., : self.vocab_size].contiguous()
+        return logits if tp.size == 1 else Gather.apply(logits, tp)[..., : self.vocab_size]
 
 
 class Linear(ShardedModule):

@@ -24,7 +24,7 @@ try:
     from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
     from lightning.pytorch.strategies import DDPStrategy
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("The plug-in needs Lightning: install Shardbook with its `lightning` extra.") from error
+    raise ModuleNotFoundError("The plug-in needs Lightning. Run: pip install lightning") from error
 
 __all__ = ["DistributedCheckpointIO", "DistributedCheckpointStrategy"]
 

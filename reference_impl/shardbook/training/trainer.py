@@ -122,6 +122,7 @@ class Trainer:
             "data": {"seed": self.data.seed, "consumed_samples": self.consumed_samples},
             "layer_drop": self.layer_drop and self.layer_drop.state_dict(),
             "args": self.config.to_megatron_args(tp.size, pp.size),
+            "content_metadata": {"distrib_optim_sharding_type": "fully_reshardable"},
         }
 
     def save(self, path: str | os.PathLike[str], **options: Any) -> Any:

@@ -74,9 +74,13 @@ def wait_for_background() -> None:
 
 
 class AsyncCallsQueue:
-    """The saves that are under way. Every rank keeps one, and makes the same calls on it."""
+    """The saves that are under way. Every rank keeps one, and makes the same calls on it.
 
-    def __init__(self) -> None:
+    Args:
+        persistent: Accepted as in Megatron. Each save runs in a thread, which costs nothing to start.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
         self._calls: collections.deque[_Call] = collections.deque()
         self._scheduled = 0
 

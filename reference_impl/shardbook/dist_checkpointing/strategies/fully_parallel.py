@@ -153,22 +153,23 @@ class FullyParallelLoadStrategyWrapper(LoadShardedStrategy):
                 name: _as_replica(leaf, 0) if isinstance(leaf, ShardedTensor) else leaf for name, leaf in mine.items()
             }
             loaded = self.base_strategy.load(mine, checkpoint_dir)
+            loaded |= {id(leaf): destination(leaf) for leaf in leaves if id(leaf) in others}
         for shard_id, reader in readers.items():
-            shards = copies.get(shard_id, [])
-            if reader == group.rank:
-                self._broadcast(loaded[id(shards[0])].detach().reshape(-1).contiguous().view(torch.uint8), reader)
-                continue
-            received = self._broadcast(torch.empty(shard_id[0], dtype=torch.uint8), reader)
-            for shard in shards:
-                loaded[id(shard)] = target = destination(shard)
-                if target.numel():
-                    target.copy_(received.view(shard.dtype).view(target.shape))
+            tensors = [loaded[id(shard)] for shard in copies.get(shard_id, ())]
+            if shard_id[0]:
+                self._broadcast(shard_id[0], tensors, reader, sends=reader == group.rank)
         return dict_list_map_outplace(lambda leaf: loaded[id(leaf)], sharded_state_dict)
 
-    def _broadcast(self, data: torch.Tensor, reader: int) -> torch.Tensor:
-        data = data.to("cuda" if "nccl" in dist.get_backend(self.parallelization_group) else "cpu")
-        dist.broadcast(data, group=self.parallelization_group, group_src=reader)
-        return data
+    def _broadcast(self, size: int, tensors: list[torch.Tensor], reader: int, sends: bool) -> None:
+        """Send bytes, since gloo and NCCL each lack some dtypes. A rank that has no use for them takes part too."""
+        device = "cuda" if "nccl" in dist.get_backend(self.parallelization_group) else "cpu"
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        values = buffer.view(tensors[0].dtype).view(tensors[0].shape) if tensors else buffer
+        if sends:
+            values.copy_(tensors[0].detach())
+        dist.broadcast(buffer, group=self.parallelization_group, group_src=reader)
+        for tensor in () if sends else tensors:
+            tensor.copy_(values)
 
     @property
     def can_handle_sharded_objects(self) -> bool:

@@ -1,5 +1,6 @@
 """From the user's text to equal windows of token ids."""
 
+import io
 import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -12,6 +13,7 @@ from shardbook.storage.location import File, PathLike, locate
 
 DEFAULT_SAMPLES, DEFAULT_LENGTH = 64, 512
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average; spares tokenizing the part of a long text that will not be used
+_MOST_CHARACTERS = 64 << 20
 
 Document = str | list[int]
 
@@ -59,11 +61,18 @@ def read_windows(
     return torch.tensor([opening + stream[start : start + width] for start in range(0, len(stream), width)])
 
 
-def _documents(file: File) -> Iterator[Document]:
+def _beginning(file: File) -> str:
+    """The file's text, or the whole lines at its start if it is a large corpus."""
     file.refuse_lfs_pointer()
-    text = file.read_text().replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text:
-        raise CheckpointError(f"{file} is not text. Give a file of plain text or of JSON Lines.")
+    if b"\0\0\0" in file.head(1024) or file.head(2) == b"\x1f\x8b":
+        raise CheckpointError(f"{file} is not text. Give plain text or JSON Lines, unpacked if it is compressed.")
+    with parsing(file, "UTF-8 text"), io.TextIOWrapper(file.stream(), json.detect_encoding(file.head(4))) as stream:
+        text = stream.read(_MOST_CHARACTERS)
+        return (text.rpartition("\n")[0] or text) if stream.read(1) else text
+
+
+def _documents(file: File) -> Iterator[Document]:
+    text = _beginning(file)
     whole = _parsed(text)
     first_line = text.lstrip().partition("\n")[0]
     if isinstance(whole, dict | list):
