@@ -45,9 +45,8 @@ def main():
     )
     for clock in CLOCKS:
         plain, dropping = (1000 * seconds[name, clock] / steps for name in trainers)
-        print(
-            f"{clock:>4} time per step: {plain:.0f} ms, {dropping:.0f} ms with dropping, {1 - dropping / plain:.1%} less"
-        )
+        saving = 1 - dropping / plain
+        print(f"{clock:>4} time per step: {plain:.0f} ms, {dropping:.0f} ms with dropping, {saving:.1%} less")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def test_search(tab, words, page):
 
 @pytest.mark.parametrize(
     ("language", "start", "output"),
-    [("python", "import torch", "rank 0 loaded"), ("transcript", "shardbook inspect demo", "torch_dist")],
+    [("python", "import torch", "rank 0 loaded"), ("transcript", "shardbook convert", "21 tensors")],
 )
 def test_copy_button_copies_code_without_prompts_or_output(tab, language, start, output):
     tab.goto("index.html")

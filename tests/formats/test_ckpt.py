@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from corpus import case
 from omegaconf import OmegaConf
-from rank_layouts import assert_same, gpt, nemo_config, nemo_ranks, read_all
 from torch import nn
 
 import shardbook
+from corpus import case
+from rank_layouts import assert_same, gpt, nemo_config, nemo_ranks, read_all
 from shardbook.errors import CheckpointError, DamagedCheckpointError
 from shardbook.formats import registry
 from shardbook.models.optimizer import without_optimizer

@@ -7,11 +7,11 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from corpus import case
-from rank_layouts import assert_same, gpt, rank_state, read_all
 from safetensors.torch import load_file
 
 import shardbook
+from corpus import case
+from rank_layouts import assert_same, gpt, rank_state, read_all
 from shardbook.errors import CheckpointError, DamagedCheckpointError
 
 

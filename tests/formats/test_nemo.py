@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 import yaml
-from corpus import case
-from rank_layouts import assert_same, gpt, nemo_config, nemo_ranks, pack, read_all, saved
 from safetensors.torch import load_file
 
 import shardbook
+from corpus import case
+from rank_layouts import assert_same, gpt, nemo_config, nemo_ranks, pack, read_all, saved
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
 from shardbook.formats import registry
 from shardbook.formats.writing import WriteOptions

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from corpus import cases, same_bits
 from safetensors.torch import load_file
 
 import shardbook
+from corpus import cases, same_bits
 from shardbook.formats import registry
 
 CASES = [case for pattern in ("nemo_*", "ckpt_*", "gpt_*") for case in cases("nemo", pattern)]

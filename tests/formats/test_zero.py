@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 import torch
-from corpus import case, cases, same_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import shardbook
+from corpus import case, cases, same_bits
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
 from shardbook.geometry import find_flaw
 
@@ -140,9 +140,9 @@ def test_the_optimizer_s_settings_name_their_parameters():
 def test_client_state_and_extra_state_are_kept(tmp_path):
     state = {"rng": [torch.arange(3)], "ds_config": "configs/zero2.json", "module": {"a._extra_state": {"k": 1}}}
     save_zero(tmp_path, one_group(), 2, 2, **state)
-    common = shardbook.open(tmp_path).common
-    assert torch.equal(common["rng"][0], torch.arange(3))
-    assert common["module"] == {"a._extra_state": {"k": 1}}
+    checkpoint = shardbook.open(tmp_path)
+    assert torch.equal(checkpoint.common["rng"][0], torch.arange(3))
+    assert dict(checkpoint.objects) == {"a._extra_state": {"k": 1}}
 
 
 def test_state_that_is_not_per_weight_is_left_out_with_a_warning(tmp_path):

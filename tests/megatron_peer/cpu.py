@@ -57,6 +57,14 @@ def prepare_model():
 
 def prepare_optimizer():
     """What a DistributedOptimizer needs besides: it checks type names, and allocates on "cuda" by name."""
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    # Without Transformer Engine or Apex, 0.19.2 falls back on torch's Adam, whose state has a tensor named `step`. It
+    # then fails on its own checkpoints with KeyError('step'), having restored the step from the param groups already.
+    set_state = DistributedOptimizer._set_main_param_and_optimizer_states
+    DistributedOptimizer._set_main_param_and_optimizer_states = lambda self, parameter, tensors: set_state(
+        self, parameter, {"step": None, **tensors}
+    )
     real_type = torch.Tensor.type
 
     def cuda_type(self, *args, **kwargs):

@@ -96,3 +96,39 @@ def logits(path, hf, input_ids, tp, pp, prefix):
     if parallel_state.is_pipeline_last_stage():
         return out[..., : hf["vocab_size"]].clone()
     dist.send(out, parallel_state.get_pipeline_model_parallel_next_rank())
+
+
+def resume_optimizer(path, hf, tp, lr, sharding_type=None):
+    """Resume a bfloat16 GPTModel and its DistributedOptimizer as Megatron-LM does.
+
+    Returns Adam's step counts, and for each parameter of which this rank holds state: the flat range within
+    the rank's own parameter, and the master weights and moments in that range.
+    """
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    cpu.prepare_optimizer()
+    model = build_gpt(hf, tp, dtype=torch.bfloat16)
+    ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+    wrapped = DistributedDataParallel(model.config, ddp_config, model)
+    config = OptimizerConfig(lr=lr, min_lr=0.0, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
+    optimizer = get_megatron_optimizer(config, [wrapped])
+    (inner,) = optimizer.chained_optimizers
+    inner._init_optimizer_states_with_dummy_values()  # torch's Adam, unlike Transformer Engine's, has no step until then
+
+    weights = sharded_state_dict(model)
+    metadata = dist_checkpointing.load_content_metadata(path) or {}
+    if sharding_type:
+        metadata["distrib_optim_sharding_type"] = sharding_type
+    wanted = {"model": weights, "optimizer": optimizer.sharded_state_dict(weights, is_loading=True, metadata=metadata)}
+    loaded = dist_checkpointing.load(wanted, path)
+    model.load_state_dict(loaded["model"])
+    optimizer.load_state_dict(loaded["optimizer"])
+
+    held = {}
+    for name, parameter in model.named_parameters():
+        if parameter in inner.model_param_gbuf_map:
+            span = inner._get_model_param_range_map(parameter)["param"]
+            state = inner._get_main_param_and_optimizer_states(parameter)
+            held[name] = (span.start, span.end), {kind: value.detach().clone() for kind, value in state.items()}
+    return {float(state["step"]) for state in inner.optimizer.state.values()}, held

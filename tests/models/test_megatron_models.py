@@ -147,14 +147,18 @@ def test_nemo_fields_become_hugging_face_fields():
 def test_megatron_arguments_become_hugging_face_fields():
     args = Namespace(
         **{name: NEMO[name] for name in ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")},
-        **{"swiglu": True, "normalization": "RMSNorm", "add_bias_linear": False, "position_embedding_type": "rope"},
-        **{
-            "group_query_attention": False,
-            "num_query_groups": 1,
-            "use_rope_scaling": True,
-            "rope_scaling_factor": 32.0,
-        },
-        **{"vocab_size": 13, "padded_vocab_size": 16, "max_position_embeddings": 64, "seq_length": 8},
+        swiglu=True,
+        normalization="RMSNorm",
+        add_bias_linear=False,
+        position_embedding_type="rope",
+        group_query_attention=False,
+        num_query_groups=1,
+        use_rope_scaling=True,
+        rope_scaling_factor=32.0,
+        vocab_size=13,
+        padded_vocab_size=16,
+        max_position_embeddings=64,
+        seq_length=8,
     )
     model = as_hf(checkpoint_of(llama_weights(), {}, common={"args": args}))
     assert (model.config["num_key_value_heads"], model.config["max_position_embeddings"]) == (2, 64)

@@ -193,3 +193,9 @@ def test_without_gpus_ranks_use_gloo_unless_that_is_forbidden(monkeypatch):
     monkeypatch.setenv(devices.REQUIRE_GPU, "1")
     with pytest.raises(RuntimeError, match="needs 2 GPUs and found 0"):
         shardbook.launch(int, 2)
+
+
+def test_fp8_tensors_travel_both_ways():
+    values = torch.arange(6.0).reshape(2, 3).to(torch.float8_e4m3fn)
+    (result,) = shardbook.launch(lambda sent: sent.t(), 1, values)
+    assert (result.dtype, result.float().tolist()) == (values.dtype, [[0, 3], [1, 4], [2, 5]])

@@ -184,7 +184,7 @@ def test_a_password_is_never_shown():
 def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
-    with pytest.raises(CheckpointError, match=r"pip install 'shardbook\[s3\]'"):
+    with pytest.raises(CheckpointError, match="pip install s3fs"):
         locate("s3://bucket/run")
 
 

@@ -5,15 +5,15 @@ import tarfile
 
 import pytest
 import torch
-from corpus import case, same_bits
 from safetensors.torch import load_file, save_file
-from tiny_models import edit_config, load_model, save_model
 
 import shardbook
+from corpus import case, same_bits
 from shardbook import CheckpointError, convert
 from shardbook.cli.main import main
 from shardbook.errors import CheckpointWarning
 from shardbook.team import Team
+from tiny_models import edit_config, load_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 

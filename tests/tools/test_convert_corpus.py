@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from corpus import cases, same_bits
 from safetensors.torch import load_file
-from tiny_models import load_model
 
 import shardbook
+from corpus import cases, same_bits
+from tiny_models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 

@@ -68,8 +68,9 @@ def test_the_kv_cache_is_rounded_as_it_is_stored(tmp_path):
     from transformers import DynamicCache
 
     class Fp8Cache(DynamicCache):
-        def update(self, keys, values, *rest):
-            return super().update(*(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *rest)
+        def update(self, keys, values, *rest, **options):
+            stored = (each.to(torch.float8_e4m3fn).float() for each in (keys, values))
+            return super().update(*stored, *rest, **options)
 
     text = write_tokens(tmp_path / "t.jsonl", TOKENS.repeat(3, 1))
     shardbook.quantize(
@@ -77,7 +78,7 @@ def test_the_kv_cache_is_rounded_as_it_is_stored(tmp_path):
     )
     shardbook.convert(tmp_path / "q", tmp_path / "back", to="hf", dtype="float32")
     model = load_model(tmp_path / "back")
-    exact, cached = (perplexity_of(model(TOKENS, past_key_values=each).logits, TOKENS) for each in (None, Fp8Cache()))
+    exact, cached = (perplexity_of(model(TOKENS, cache=each).logits, TOKENS) for each in (None, Fp8Cache()))
     assert abs(shardbook.perplexity(tmp_path / "q", text=text).perplexity - cached) < 0.1 * abs(exact - cached)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import shardbook
 from corpus import cases
-from shardbook import dist_checkpointing
+from shardbook import CheckpointError, dist_checkpointing
 from shardbook.training import GPT, DistributedAdam, GPTConfig, ParallelLayout
 
 
@@ -47,7 +47,8 @@ def test_resumes_from_megatrons_distributed_optimizer(path):
         model = GPT(config, layout).to(shardbook.device(), torch.bfloat16)
         adam = DistributedAdam(model, layout)
         request = {"optimizer": adam.sharded_state_dict(model.sharded_state_dict(), master_name)}
-        adam.load_state_dict(dist_checkpointing.load(request, path / "checkpoint")["optimizer"])
+        loaded = dist_checkpointing.load(request, path / "checkpoint")["optimizer"]
+        adam.load_state_dict(loaded, steps=5 if "mcore008" in path.name else None)  # 0.8 stored none
         return {kind: flat.cpu() for kind, flat in adam.state.items()}, adam.steps, adam.lr
 
     states, steps, rates = zip(*shardbook.launch(run, 3), strict=True)
@@ -62,3 +63,9 @@ def test_resumes_from_megatrons_distributed_optimizer(path):
                 flat[:size], expected[f"optimizer.state.{stored_kind}.{'.'.join(words)}"][layer].flatten()
             )
             flat = flat[size:]
+
+
+def test_a_missing_step_count_is_not_taken_for_zero():
+    adam = DistributedAdam(nn.Linear(1, 1))
+    with pytest.raises(CheckpointError, match="steps="):
+        adam.load_state_dict({"optimizer": {"param_groups": [{"lr": 0.1}]}})

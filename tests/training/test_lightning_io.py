@@ -4,10 +4,10 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from rank_layouts import assert_same, read_all
 from torch import nn
 
 import shardbook
+from rank_layouts import assert_same, read_all
 from shardbook.checkpoint import Checkpoint
 from shardbook.dist_checkpointing import ShardedTensor
 from shardbook.errors import CheckpointError

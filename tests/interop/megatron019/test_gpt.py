@@ -24,3 +24,32 @@ def test_gptmodel_loads_a_run_and_gives_its_logits(tmp_path, tied, tp, pp):
     theirs = megatron().logits(tmp_path / "run", config.to_hf(), tokens, tp=tp, pp=pp)
     assert theirs.std() > 0.1
     torch.testing.assert_close(theirs, ours.model(tokens), rtol=0, atol=1e-5)
+
+
+def resume_in_megatron(path, hf, lr):
+    import jobs
+
+    return jobs.resume_optimizer(path, hf, 1, lr)
+
+
+def test_distributed_optimizer_resumes_a_run_with_its_moments(tmp_path):
+    config = GPTConfig(hidden_size=32, ffn_hidden_size=24)
+    trainer = Trainer(config, dtype=torch.bfloat16)
+    trainer.train(3)
+    trainer.save(tmp_path / "run")
+    sizes = {name: weight.numel() for name, weight in trainer.model.named_parameters()}
+    ours = {
+        kind: dict(zip(sizes, flat.split(list(sizes.values())), strict=True))
+        for kind, flat in trainer.optimizer.state.items()
+    }
+
+    compared = 0
+    for steps, held in megatron().run(resume_in_megatron, 2, str(tmp_path / "run"), config.to_hf(), 3e-3):
+        assert steps == {3}
+        for name, ((start, stop), state) in held.items():
+            name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+            name = name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+            for kind in ours:
+                assert torch.equal(state[kind], ours[kind][name][start:stop]), f"{kind} of {name}"
+            compared += stop - start
+    assert compared == sum(sizes.values())

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import tokenizers
 from corpus import case
 from shardbook.errors import CheckpointError
 from shardbook.storage.location import MemoryFile, locate
+from shardbook.tools.quantization import windows
 from shardbook.tools.quantization.windows import read_windows
 
 PIECES = case("nemo", "qnemo_int4_awq_tp2") / "checkpoint" / "tokenizer.model"
@@ -51,6 +53,11 @@ def test_token_ids_need_no_tokenizer_and_a_short_text_is_one_window(read):
     assert read(lines, artifacts={}) == [[5, 6, 7, 8, 9]]
 
 
+def test_only_whole_lines_at_the_start_of_a_large_corpus_are_read(read, monkeypatch):
+    monkeypatch.setattr(windows, "_MOST_CHARACTERS", 50)
+    assert read('{"input_ids": [5, 6]}\n' * 9, length=2) == [[5, 6], [5, 6]]
+
+
 @pytest.mark.parametrize("opens", [False, True])
 def test_hugging_face_tokenizer_with_its_own_truncation(read, opens):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 3, "a": 4, "b": 5}, "a"))
@@ -74,6 +81,7 @@ def test_gpt2_style_files(read):
     [
         (" \n", {}, "holds no text"),
         (b"PK\x03\x04\x14\0\0\0", {}, "is not text"),
+        (gzip.compress(TEXT.encode()), {}, "unpacked if it is compressed"),
         ("café au lait".encode("latin-1"), {}, "UTF-8"),
         ('{"text": "a"}\n{"text": "b', {}, "Line 2 .* is not valid JSON"),
         ('{"prompt": "a"}\n{"prompt": "b"}', {}, "Line 1 .* has the keys prompt"),

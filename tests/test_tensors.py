@@ -1,0 +1,87 @@
+"""Lazy tensors against real ones."""
+
+import io
+import random
+
+import pytest
+import torch
+
+from shardbook.errors import CheckpointError, DamagedCheckpointError
+from shardbook.formats.torch_load import torch_load
+from shardbook.storage.location import MemoryFile
+from shardbook.tensors import concatenate, finish_checks, resized, stack
+
+
+class CountingFile(MemoryFile):
+    bytes_read = 0
+
+    def read_into(self, offset, buffer):
+        self.bytes_read += len(buffer)
+        super().read_into(offset, buffer)
+
+
+def stored(tensor, flip=None):
+    torch.save(tensor, stream := io.BytesIO())
+    data = bytearray(stream.getvalue())
+    lazy = torch_load(file := CountingFile("file", data), lazy=True)
+    if flip is not None:
+        data[lazy.record.offset + flip] ^= 1
+    file.bytes_read = 0
+    return lazy, file
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_chains_of_views(seed):
+    rng = random.Random(seed)
+    real = torch.arange(140.0)[20:].view(4, 5, 6).permute(rng.sample(range(3), 3))
+    lazy, _ = stored(real)
+    for _ in range(5):
+        axis, order = rng.randrange(real.ndim), rng.sample(range(real.ndim), real.ndim)
+        start = rng.randrange(real.shape[axis])
+        length = rng.randint(1, real.shape[axis] - start)
+        real, lazy = rng.choice(
+            [
+                (real.narrow(axis, start, length), lazy.narrow(axis, start, length)),
+                (real.permute(order), lazy.permute(*order)),
+                (real.reshape(real.shape[::-1]), lazy.reshape(real.shape[::-1])),
+                (torch.cat([real, real], axis), concatenate([lazy, lazy], axis)),
+                (torch.stack([real, real], axis).select(0, 0), stack([lazy, lazy], axis).select(0, 0)),
+                (torch.cat([real, 0 * real], axis), resized(lazy, axis, 2 * lazy.shape[axis])),
+                (real.double(), lazy.to(torch.float64)),
+            ]
+        )
+    assert torch.equal(lazy.read(), real)
+    assert torch.equal(torch.cat([block.flatten().clone() for _, block in lazy.blocks(40)]), real.flatten())
+    for index in [-1, (..., slice(1, None, 2)), (slice(9, 2), 0), (0, ..., -1)]:
+        assert torch.equal(lazy[index], real[index])
+
+
+def test_a_slice_reads_only_its_part():
+    lazy, file = stored(torch.ones(16, 1024))
+    assert lazy[2:4].nbytes + lazy[:, :256].nbytes == file.bytes_read
+
+
+def test_reads_in_any_order_check_the_crc_without_reading_again():
+    lazy, file = stored(torch.ones(6, 10))
+    for row in (4, 0, 5, 2, 1, 3):
+        lazy[row]
+    finish_checks([lazy])
+    assert lazy.record.verified
+    assert file.bytes_read == lazy.nbytes
+
+
+def test_damage_outside_a_window_is_found_every_time():
+    lazy, _ = stored(torch.ones(6, 10), flip=239)
+    for _ in range(2):
+        with pytest.raises(DamagedCheckpointError, match="CRC-32"):
+            lazy.narrow(0, 1, 2).read()
+
+
+def test_mistakes():
+    lazy, _ = stored(torch.ones(2, 3))
+    with pytest.raises(IndexError):
+        lazy[2]
+    with pytest.raises(CheckpointError, match="does not divide"):
+        lazy.split(1, 2)
+    with pytest.raises(CheckpointError, match="does not fit"):
+        concatenate([lazy.permute(1, 0), lazy])
