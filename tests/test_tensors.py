@@ -6,8 +6,10 @@ import random
 import pytest
 import torch
 
+import shardbook
 from shardbook.errors import CheckpointError, DamagedCheckpointError
 from shardbook.formats.torch_load import torch_load
+from shardbook.geometry import Box
 from shardbook.storage.location import MemoryFile
 from shardbook.tensors import concatenate, finish_checks, resized, stack
 
@@ -57,7 +59,7 @@ def test_random_chains_of_views(seed):
 
 
 def test_a_slice_reads_only_its_part():
-    lazy, file = stored(torch.ones(16, 1024))
+    lazy, file = stored(torch.ones(16, 4096))
     assert lazy[2:4].nbytes + lazy[:, :256].nbytes == file.bytes_read
 
 
@@ -85,3 +87,27 @@ def test_mistakes():
         lazy.split(1, 2)
     with pytest.raises(CheckpointError, match="does not fit"):
         concatenate([lazy.permute(1, 0), lazy])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize(("width", "columns"), [(1000, (3, 500)), (1000, (999, 1)), (5000, (100, 7))])
+def test_columns_of_a_large_stored_tensor(tmp_path, monkeypatch, width, columns, mapped, sparse):
+    if not mapped:
+        monkeypatch.setattr("shardbook.storage.local._POPULATE_READ", -1)  # as a system without it answers
+    values = torch.arange(2 * 1100 * width, dtype=torch.int32).view(2, 1100, width)
+    torch.save({"w": values}, path := tmp_path / "w.pt")
+    box = Box((0, 5, columns[0]), (2, 1090, columns[1]))
+
+    def read():
+        tensor = shardbook.open(path).tensors["w"]
+        found = tensor.read_box(box, sparse)
+        finish_checks([tensor])
+        return found
+
+    assert torch.equal(read(), values[box.slices])
+    data = bytearray(path.read_bytes())
+    data[len(data) // 3] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(CheckpointError, match="corrupt"):
+        read()

@@ -102,5 +102,5 @@ plt.show()
 
 # %%
 # The writing has not gone away. It has moved to a thread, where it competes with the training loop for the host's CPU
-# and memory bandwidth. The checkpoint exists only when the hatched bars end, so a crash before then resumes from the one
-# before.
+# and memory bandwidth. The checkpoint exists only when the hatched bars end, so a crash before then resumes from the
+# one before.

@@ -2,8 +2,8 @@
 Bytes per rank, with and without the fully parallel wrapper
 ===========================================================
 
-Under data parallelism several ranks hold each weight, and by default the first of them writes it. The save lasts as long
-as the busiest rank takes. Here a small GPT at TP2 x DP3 is saved both ways, and the files on disk are measured.
+Under data parallelism several ranks hold each weight, and by default the first of them writes it. The save lasts as
+long as the busiest rank takes. Here a small GPT at TP2 x DP3 is saved both ways, and the files on disk are measured.
 
 The guide explains the wrapper in :doc:`/guide/strategies`.
 """

@@ -5,7 +5,8 @@ Open a checkpoint that real Megatron wrote
 megatron-core 0.12.3 saved this two-layer GPT from four ranks, at TP2 x DP2, with its distributed optimizer. Megatron is
 not installed here. We look inside, see who wrote what, and load a weight on a layout that never existed.
 
-See :doc:`/guide/introduction` for the other formats, and :doc:`/guide/migrating` for moving this one to a newer Megatron.
+See :doc:`/guide/introduction` for the other formats, and :doc:`/guide/migrating` for moving this one to a newer
+Megatron.
 """
 
 import warnings

@@ -28,7 +28,9 @@ def warn(message: str) -> None:
 
 def printable(text: object, keep: str = "") -> str:
     """Spell out control characters, so that text from a file cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in str(text))
+    if (plain := str(text)).isprintable():
+        return plain
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in plain)
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

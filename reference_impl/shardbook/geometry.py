@@ -2,8 +2,13 @@
 
 import itertools
 import math
+import operator
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 Shape = tuple[int, ...]
 
@@ -22,7 +27,7 @@ class Box(NamedTuple):
     @property
     def end(self) -> Shape:
         """The first index past the box on each axis."""
-        return tuple(start + length for start, length in zip(self.offset, self.shape, strict=True))
+        return tuple(map(operator.add, self.offset, self.shape))
 
     @property
     def numel(self) -> int:
@@ -37,18 +42,17 @@ class Box(NamedTuple):
     def intersect(self, other: "Box") -> "Box | None":
         """The elements in both boxes, or None if there are none. This is all that resharding needs."""
         offset = tuple(map(max, self.offset, other.offset))
-        shape = tuple(
-            min(ours, theirs) - start for ours, theirs, start in zip(self.end, other.end, offset, strict=True)
-        )
+        end = map(min, self.end, other.end)
+        shape = tuple(map(operator.sub, end, offset))
         return Box(offset, shape) if min(shape, default=1) > 0 else None
 
     def shifted(self, by: Sequence[int]) -> "Box":
         """The same box, moved."""
-        return Box(tuple(start + step for start, step in zip(self.offset, by, strict=True)), self.shape)
+        return Box(tuple(map(operator.add, self.offset, by)), self.shape)
 
     def relative_to(self, outer: "Box") -> "Box":
         """The same elements, counted from the corner of `outer`."""
-        return self.shifted([-start for start in outer.offset])
+        return Box(tuple(map(operator.sub, self.offset, outer.offset)), self.shape)
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether the box lies inside a tensor of this shape."""
@@ -93,7 +97,7 @@ def row_major_strides(shape: Sequence[int]) -> Shape:
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How far it is, in elements, from the first element of a non-empty strided block to just past its last."""
-    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def flat_range_boxes(shape: Sequence[int], start: int, stop: int) -> list[Box]:
@@ -156,6 +160,59 @@ def _sweep(shape: Shape, boxes: list[tuple[int, Box]], axis: int) -> Flaw | None
         if flaw := _sweep(shape, crossing, axis + 1):
             return Flaw(Box((start, *flaw.region.offset), (stop - start, *flaw.region.shape)), flaw.holders)
     return None
+
+
+class Overlap(NamedTuple):
+    """What a wanted box shares with one box of a tiling."""
+
+    tile: int
+    #: The shared region, counted from the tile's corner.
+    source: Box
+    #: The index that cuts it out of the wanted box, or None if it is all of that.
+    target: tuple[slice, ...] | None
+
+
+class Tiling:
+    """A way to cut a shape into boxes. Most tensors are cut like some other, so those share one, and its answers."""
+
+    _in_use: "weakref.WeakValueDictionary[tuple[Shape, tuple[Box, ...]], Tiling]" = weakref.WeakValueDictionary()
+    _MOST_ANSWERS = 16
+
+    def __init__(self, shape: Shape, boxes: tuple[Box, ...]) -> None:
+        self.boxes = boxes
+        #: The first box that does not lie inside the shape.
+        self.stray = next((box for box in boxes if not box.fits(shape)), None)
+        self.flaw = None if self.stray else find_flaw(shape, boxes)
+        self._answers: dict[Box, list[Overlap]] = {}
+
+    @classmethod
+    def of(cls, shape: Shape, boxes: tuple[Box, ...]) -> "Tiling":
+        tiling = cls._in_use.get((shape, boxes))
+        if tiling is None:
+            tiling = cls._in_use[shape, boxes] = cls(shape, boxes)
+        return tiling
+
+    @cached_property
+    def _corners(self) -> tuple[np.ndarray, np.ndarray]:
+        offsets, shapes = np.array(self.boxes).transpose(1, 0, 2)
+        return offsets, offsets + shapes
+
+    def overlaps(self, wanted: Box) -> list[Overlap]:
+        """Where each part of `wanted` comes from."""
+        if (known := self._answers.get(wanted)) is not None:
+            return known
+        nearby: Iterable[int] = range(len(self.boxes))
+        if len(self.boxes) > 16:
+            starts, ends = self._corners
+            nearby = np.flatnonzero(((starts < wanted.end) & (ends > wanted.offset)).all(axis=1)).tolist()
+        found = []
+        for tile in nearby:
+            if shared := wanted.intersect(self.boxes[tile]):
+                target = None if shared == wanted else shared.relative_to(wanted).slices
+                found.append(Overlap(tile, shared.relative_to(self.boxes[tile]), target))
+        if len(self._answers) < self._MOST_ANSWERS:
+            self._answers[wanted] = found
+        return found
 
 
 def balance(sizes: Sequence[int], candidates: Sequence[Sequence[int]]) -> list[int]:

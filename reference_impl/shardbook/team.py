@@ -80,6 +80,7 @@ class Team:
 
     def plan(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> R:
         """As `exchange`, for a pure `decide`. When every rank reports what it did last time, only hashes travel."""
+        known: list[bytes] = []
 
         def recall(hashes: list[bytes]) -> list[Any]:
             nonlocal known
@@ -91,7 +92,6 @@ class Team:
             _last_plans[decide] = known, decide(reports)
             return _last_plans[decide][1]
 
-        known: list[bytes] = []
         recalled = self.exchange(hashlib.sha256(_encode(report)).digest(), recall)
         return recalled[0] if recalled else self.exchange(report, remember)
 
@@ -145,7 +145,10 @@ class Team:
 
     def _gather(self, report: Any) -> list[Any]:
         message = _encode(None if self.leads else report)
-        sent = self._padded(message, self._longest(len(message)))
+        length = self._longest(len(message))
+        if not length:
+            return [report, *[None] * (self.size - 1)]
+        sent = self._padded(message, length)
         received = [torch.empty_like(sent) for _ in range(self.size)] if self.leads else []
         self._run(self._group.gather, [received] if self.leads else [], [sent], dist.GatherOptions())
         return [report, *map(_decode, received[1:])]
@@ -153,6 +156,8 @@ class Team:
     def _scatter(self, replies: Sequence[Any]) -> Any:
         messages = [_encode(reply) for reply in (None, *replies[1:])]
         length = self._longest(max(map(len, messages)))
+        if not length:
+            return replies[0] if self.leads else None
         received = torch.empty(length, dtype=torch.uint8, device=self._device)
         sent = [[self._padded(message, length) for message in messages]] if self.leads else []
         self._run(self._group.scatter, [received], sent, dist.ScatterOptions())
@@ -181,8 +186,9 @@ class Team:
 
 
 def _encode(message: Any) -> bytes:
-    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return b"" if message is None else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
 def _decode(message: torch.Tensor) -> Any:
-    return pickle.loads(message.cpu().numpy().data)
+    data = message.cpu().numpy().data
+    return pickle.loads(data) if data[:1] == pickle.PROTO else None

@@ -68,11 +68,10 @@ def messages(folder, ranks):
     for rank, place in enumerate(itertools.product(range(TP), range(PP), range(ranks // (TP * PP)))):
         mine = claims_of(shards(*place, ranks // (TP * PP)))
         name, position, items = f"__{rank}_0.distcp", 0, []
-        for (key, shape, dtype_name), boxes in mine.items():
-            dtype = getattr(torch, dtype_name.removeprefix("torch."))
+        for (key, shape, dtype), boxes in mine.items():
             for box in boxes:
-                length = math.prod(box[1]) * dtype.itemsize + 1024
-                items.append((key, (name, position, length), (shape, dtype, *box)))
+                length = box.numel * dtype.itemsize + 1024
+                items.append((key, (name, position, length), (shape, dtype, box)))
                 position += length
         with open(folder / name, "wb") as file:
             file.truncate(position)
@@ -137,9 +136,8 @@ def main():
         print(f"{ranks:,} simulated ranks, {results['chunks']:,} chunks, an index of {results['index_mib']} MiB")
         for step, (seconds, mebibytes, traffic) in list(results.items())[2:]:
             sent = "" if traffic is None else f", {traffic} MiB sent to the leader"
-            print(
-                f"  {step:<16}{seconds:7.2f} s, {seconds / results['chunks'] * 1e6:5.1f} us a chunk, {mebibytes} MiB{sent}"
-            )
+            each = seconds / results["chunks"] * 1e6
+            print(f"  {step:<16}{seconds:7.2f} s, {each:5.1f} us a chunk, {mebibytes} MiB{sent}")
         record(arguments.json, {f"{ranks} simulated ranks": results})
 
 

@@ -102,7 +102,7 @@ def _accepts(port):
 
 
 class Nodes:
-    """Two hosts joined by one cable, with no other network. `local` is another disk on each; `disks` are those disks."""
+    """Two hosts joined by one cable, with no other network. `local` is another of `disks` on each."""
 
     HOSTS = (("node0", "10.0.0.1"), ("node1", "10.0.0.2"))
 

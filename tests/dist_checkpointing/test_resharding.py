@@ -229,3 +229,22 @@ def test_the_parallel_wrapper_balances_bytes_and_reads_each_shard_once(tmp_path)
     assert shardbook.launch(run, 2) == [(["a"], 8000), (["b", "c"], 8000)]
     first, second = (path.stat().st_size for path in sorted(tmp_path.glob("*.distcp")))
     assert math.isclose(first, second, rel_tol=0.1)
+
+
+@pytest.mark.parametrize("damaged", [0, 2])
+def test_each_of_many_small_chunks_is_checked(tmp_path, damaged):
+    """The first chunk of a kind teaches its framing, and later ones are read in one go."""
+    wholes = [torch.arange(16.0).view(4, 4) + 100 * number for number in range(3)]
+    dc.save({f"w{n}": dc.ShardedTensor.from_rank_offsets(f"w{n}", each) for n, each in enumerate(wholes)}, tmp_path)
+    data = bytearray((tmp_path / "__0_0.distcp").read_bytes())
+    data[data.index(wholes[damaged].numpy().tobytes()) + 63] ^= 1  # in the columns of the rank that does not check
+    (tmp_path / "__0_0.distcp").write_bytes(data)
+
+    def load():
+        place = (1, dist.get_rank(), 2)
+        wanted = {f"w{n}": dc.ShardedTensor.from_rank_offsets(f"w{n}", torch.zeros(4, 2), place) for n in range(3)}
+        assert torch.equal(dc.load(wanted, tmp_path, verify_integrity=False)["w1"], wholes[1].chunk(2, 1)[place[1]])
+        with pytest.raises(shardbook.CheckpointError, match=f"the data of 'w{damaged}'"):
+            dc.load(wanted, tmp_path)
+
+    shardbook.launch(load, 2)

@@ -98,7 +98,7 @@ def logits(path, hf, input_ids, tp, pp, prefix):
     dist.send(out, parallel_state.get_pipeline_model_parallel_next_rank())
 
 
-def resume_optimizer(path, hf, tp, lr, sharding_type=None):
+def resume_optimizer(path, hf, tp, lr, sharding_type=None, make_state=True):
     """Resume a bfloat16 GPTModel and its DistributedOptimizer as Megatron-LM does.
 
     Returns Adam's step counts, and for each parameter of which this rank holds state: the flat range within
@@ -114,7 +114,8 @@ def resume_optimizer(path, hf, tp, lr, sharding_type=None):
     config = OptimizerConfig(lr=lr, min_lr=0.0, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
     optimizer = get_megatron_optimizer(config, [wrapped])
     (inner,) = optimizer.chained_optimizers
-    inner._init_optimizer_states_with_dummy_values()  # torch's Adam, unlike Transformer Engine's, has no step until then
+    if make_state:  # torch's Adam, unlike Transformer Engine's, has no step until then
+        inner._init_optimizer_states_with_dummy_values()
 
     weights = sharded_state_dict(model)
     metadata = dist_checkpointing.load_content_metadata(path) or {}

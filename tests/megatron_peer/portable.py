@@ -1,4 +1,4 @@
-"""One script for two libraries. The tests run it as it is in real Megatron, and in Shardbook with its imports changed."""
+"""One script for two libraries. It runs as it is in real Megatron, and in Shardbook with its imports changed."""
 
 import argparse
 import os

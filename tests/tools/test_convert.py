@@ -140,15 +140,15 @@ def test_experts_get_an_axis_after_the_layers(models, tmp_path):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_padding_is_added_for_the_target_and_never_exported(tied, tmp_path):
-    source = save_model(tmp_path / "hf", vocab_size=1000, tie_word_embeddings=tied, num_key_value_heads=8)
+    source = save_model(tmp_path / "hf", vocab_size=1004, tie_word_embeddings=tied, num_key_value_heads=8)
     for to, rows in (("torch_dist", 1024), ("nemo", 1024)):
         convert(source, tmp_path / to, to=to, tp=8)
         tables = [each for name, each in tensors_of(tmp_path / to).items() if "word_emb" in name or "output" in name]
         assert [table.shape[0] for table in tables] == [rows] * (1 if tied else 2)
-        assert not tables[0][1000:].any()
+        assert not tables[0][1004:].any()
         report = convert(tmp_path / to, tmp_path / f"{to}_hf", to="hf")
         assert_same(tensors_of(tmp_path / f"{to}_hf"), tensors_of(source))
-        assert "embedding.word_embeddings.weight[1000:1024]" in report.dropped["vocabulary padding"]
+        assert "embedding.word_embeddings.weight[1004:1024]" in report.dropped["vocabulary padding"]
 
 
 def test_a_nemo_moves_between_tensor_parallel_sizes_bit_for_bit(tmp_path):

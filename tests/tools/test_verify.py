@@ -213,8 +213,8 @@ def test_each_byte_is_read_about_once(tmp_path, monkeypatch, format):
 
 def test_ranks_share_the_work_and_report_what_one_would(tmp_path):
     def verify_together(paths):
-        amounts, read_rows = [], LocalFile.read_rows
-        LocalFile.read_rows = lambda self, *args: amounts.append(len(args[-1])) or read_rows(self, *args)
+        amounts, read_into = [], LocalFile.read_into
+        LocalFile.read_into = lambda self, *args: amounts.append(len(args[-1])) or read_into(self, *args)
         shardbook.verify(paths[0], team=Team.current())
         return sum(amounts), [shardbook.verify(path, team=Team.current()) for path in paths]
 

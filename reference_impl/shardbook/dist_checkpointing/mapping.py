@@ -1,5 +1,6 @@
 """The wrappers that say where a rank's tensors and objects belong in the whole."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,13 @@ ReplicaId = int | tuple[int, ...]
 def is_main_replica(replica_id: ReplicaId) -> bool:
     """Whether this is the copy that gets saved: its id is 0, or a tuple of zeros."""
     return not any(replica_id) if isinstance(replica_id, (tuple, list)) else replica_id == 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _placed(offset: Shape, local_shape: Shape, prepended: int, global_shape: Shape) -> tuple[Box, bool]:
+    """A shard's box, and whether it fits. Each save and load asks this of every shard, and most are alike."""
+    box = Box(offset, (1,) * prepended + local_shape)
+    return box, box.fits(global_shape)
 
 
 class ShardedBase:
@@ -76,7 +84,7 @@ class ShardedTensor(ShardedBase):
         flat, data = self.flattened_range, self.data
         if not isinstance(self.key, str) or not self.key:
             raise CheckpointError(f"A ShardedTensor's key must be some text, not {self.key!r}.")
-        if not self.box.fits(self.global_shape):
+        if not self._placement()[1]:
             raise CheckpointError(
                 f"{self.key!r}: a shard of shape {self.local_shape} at offset {self.global_offset}, with "
                 f"{self.prepend_axis_num} prepended axes, does not fit in the global shape {self.global_shape}."
@@ -95,10 +103,15 @@ class ShardedTensor(ShardedBase):
                 f"found {tuple(data.shape)} and {data.dtype}."
             )
 
+    def _placement(self) -> tuple[Box, bool]:
+        return _placed(
+            tuple(self.global_offset), tuple(self.local_shape), self.prepend_axis_num, tuple(self.global_shape)
+        )
+
     @property
     def box(self) -> Box:
         """The shard's place in the global tensor, before any flattening."""
-        return Box(tuple(self.global_offset), (1,) * self.prepend_axis_num + tuple(self.local_shape))
+        return self._placement()[0]
 
     @property
     def boxes(self) -> list[Box]:

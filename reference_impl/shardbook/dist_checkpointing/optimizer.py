@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -54,8 +54,8 @@ def get_param_id_to_sharded_param_map(
 
 def make_sharded_optimizer_tensor(model_param: _Weight, optim_param: torch.Tensor, prefix: str) -> _Weight:
     """Wrap one state tensor as its weight is wrapped, under the key ``<prefix>.<the weight's key>``."""
-    changes = {"dtype": optim_param.dtype} if isinstance(model_param, ShardedTensor) else {}
-    return replace(model_param, key=f"{prefix}.{model_param.key}", data=optim_param, **changes)  # type: ignore[type-var]
+    changes: dict[str, Any] = {"dtype": optim_param.dtype} if isinstance(model_param, ShardedTensor) else {}
+    return replace(model_param, key=f"{prefix}.{model_param.key}", data=optim_param, **changes)
 
 
 def optim_state_to_sharding_state(

@@ -50,8 +50,12 @@ def read_tensors(
         reads: dict[LazyTensor, list[Read]] = {}  # by chunk, so that one thread has each record to itself
         for shard, result in zip(wanted, results, strict=True):
             hashes = not covered or is_main_replica(shard.replica_id)
-            for read in _plan(shard, result, tensors[shard.key], hashes):
-                reads.setdefault(read[0].innermost, []).append(read)
+            for chunk, box, out in _plan(shard, result, tensors[shard.key]):
+                # Every rank reads all of a small chunk, so the one that wants its first element checks it.
+                if not (
+                    type(chunk) is Item and chunk.read_small(box, out, not covered or (hashes and not any(box.offset)))
+                ):
+                    reads.setdefault(chunk.innermost, []).append((chunk, box, out, hashes))
         if any(result.is_cuda for result in results):
             thread_count = 1  # another thread would have another device and stream
         sizes = [sum(read[2].nbytes for read in each) for each in reads.values()]
@@ -78,7 +82,7 @@ def _require_same_shape(shard: ShardedTensor, tensor: LazyTensor) -> None:
     )
 
 
-def _plan(shard: ShardedTensor, result: torch.Tensor, tensor: Mosaic, hashes: bool) -> Iterable[Read]:
+def _plan(shard: ShardedTensor, result: torch.Tensor, tensor: Mosaic) -> Iterable[tuple[LazyTensor, Box, torch.Tensor]]:
     """Resharding: intersect what this rank wants with what is stored."""
     box = shard.box
     if tensor.shape != tuple(shard.global_shape):
@@ -89,9 +93,8 @@ def _plan(shard: ShardedTensor, result: torch.Tensor, tensor: Mosaic, hashes: bo
         views = flat_views(box.shape, int(shard.flattened_range.start), result)
         targets = [(part.shifted(box.offset), view) for part, view in views]
     for box, target in targets:
-        for tile, shared in tensor.overlapping(box):
-            part = target if shared == box else target[shared.relative_to(box).slices]
-            yield tile.tensor, shared.relative_to(tile.box), part, hashes
+        for tile, source, part in tensor.tiling.overlaps(box):
+            yield tensor.sources[tile], source, target if part is None else target[part]
 
 
 def _run(_: int, reads_by_chunk: list[list[Read]]) -> None:
@@ -101,10 +104,14 @@ def _run(_: int, reads_by_chunk: list[list[Read]]) -> None:
         assert record is not None
         record.hashing = any(read[3] for read in reads)
         for tensor, box, out, _hashes in reads:
-            # Columns cannot be hashed apart. The rank that wants the chosen one reads whole rows, and the rest skip.
-            chosen = record.crc is not None and box.shape and record.crc % tensor.shape[-1] - box.offset[-1]
-            reads_rows = record.unchecked and record.hashing and (not box.shape or 0 <= chosen < box.shape[-1])
-            tensor.read_into(box, out, sparse=not reads_rows)
+            tensor.read_into(
+                box, out, sparse=not (record.unchecked and record.hashing and _hashes_rows(record, tensor, box))
+            )
+
+
+def _hashes_rows(record: Record, chunk: LazyTensor, box: Box) -> bool:
+    """Columns cannot be hashed apart. So the CRC picks one, and the rank that wants that one hashes whole rows."""
+    return not box.shape or box.offset[-1] <= (record.crc or 0) % chunk.shape[-1] < box.end[-1]
 
 
 def _finish_checks(records: Iterable[Record], team: Team) -> None:

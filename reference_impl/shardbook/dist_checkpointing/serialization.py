@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from shardbook.collector import without_collections
 from shardbook.dist_checkpointing.core import maybe_load_config
 from shardbook.dist_checkpointing.dict_utils import Path, nested_values
 from shardbook.dist_checkpointing.job import Job
@@ -31,6 +32,7 @@ from shardbook.team import Team
 Backend = tuple[str, int]
 
 
+@without_collections()
 def save(
     sharded_state_dict: ShardedStateDict,
     checkpoint_dir: PathLike,
@@ -146,6 +148,7 @@ def _commit_after(request: AsyncRequest, stage: Stage) -> AsyncRequest:
     return AsyncRequest(write, (), [*request.finalize_fns, commit_late] if request.finalize_fns else [])
 
 
+@without_collections()
 def load(
     sharded_state_dict: ShardedStateDict,
     checkpoint_dir: PathLike,

@@ -12,8 +12,8 @@ from shardbook.team import Team
 
 logger = logging.getLogger(__name__)
 
-#: For each key, global shape and dtype on one rank, the boxes of its main replicas as (offset, shape).
-Claims = dict[tuple[str, Shape, str], list[tuple[Shape, Shape]]]
+#: For each key, global shape and dtype on one rank, the boxes of its main replicas.
+Claims = dict[tuple[str, Shape, object], list[Box]]
 
 
 class StrictHandling(enum.Enum):
@@ -71,16 +71,16 @@ def claims_of(shards: Iterable[ShardedTensor | ShardedObject]) -> Claims:
     """All that the leader needs to know of one rank's shards."""
     claims: Claims = {}
     for shard in shards:
-        dtype = str(shard.dtype) if isinstance(shard, ShardedTensor) else "objects"
-        boxes = claims.setdefault((shard.key, tuple(shard.global_shape), dtype), [])
+        dtype, boxes = (shard.dtype, shard.boxes) if isinstance(shard, ShardedTensor) else ("objects", [shard.box])
+        held = claims.setdefault((shard.key, tuple(shard.global_shape), dtype), [])
         if is_main_replica(shard.replica_id):
-            boxes += map(tuple, shard.boxes if isinstance(shard, ShardedTensor) else [shard.box])  # type: ignore[arg-type]
+            held += boxes
     return claims
 
 
 def check_claims(claims_by_rank: list[Claims]) -> list[None]:
     """Raise unless the ranks agree on each tensor, and its main replicas cover it exactly once."""
-    described: dict[str, tuple[int, Shape, str]] = {}
+    described: dict[str, tuple[int, Shape, object]] = {}
     held: dict[str, list[tuple[int, Any]]] = {}
     for rank, claims in enumerate(claims_by_rank):
         for (key, shape, dtype), boxes in claims.items():
@@ -101,7 +101,7 @@ def check_claims(claims_by_rank: list[Claims]) -> list[None]:
 
 
 def _check_cover(key: str, shape: Shape, held: list[tuple[int, Any]]) -> None:
-    flaw = find_flaw(shape, [Box(*box) for _, box in held])
+    flaw = find_flaw(shape, [box for _, box in held])
     if flaw and flaw.holders:
         raise CheckpointError(
             f"Overlap in {key!r}: the region {flaw.region} has a main replica on each of ranks "

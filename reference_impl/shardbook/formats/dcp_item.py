@@ -1,20 +1,28 @@
 """One chunk in a ``.distcp`` file, which is a whole ``torch.save`` archive of one tensor."""
 
-from typing import NamedTuple
+import operator
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
+from isal.isal_zlib import crc32
 
 from shardbook.errors import DamagedCheckpointError
 from shardbook.formats.torch_load import torch_load
 from shardbook.geometry import Box, Shape
 from shardbook.storage.location import File
 from shardbook.storage.record import Record
-from shardbook.tensors import LazyTensor, StoredTensor
+from shardbook.tensors import LazyTensor, StoredTensor, bytes_of
 
 _CRC_FOLLOWS = b"PK\x07\x08"
 
 
-class Framing(NamedTuple):
+#: Up to this size, reading a chunk costs less than working out which of its bytes to read.
+_SMALL_BYTES = 32 << 10
+
+
+@dataclass
+class Framing:
     """What parsing one archive taught us about every other that has the same bytes before its data."""
 
     head: bytes
@@ -22,6 +30,26 @@ class Framing(NamedTuple):
     has_crc: bool
     start: int
     strides: Shape
+    dtype: torch.dtype
+    _views: dict[Box, torch.Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def _scratch(self) -> torch.Tensor:
+        return torch.empty(len(self.head) + self.data_length + 8, dtype=torch.uint8, device="cpu")
+
+    @cached_property
+    def buffer(self) -> memoryview:
+        """Room for one small archive, from its start to the CRC after its data."""
+        return bytes_of(self._scratch)
+
+    def view(self, box: Box) -> torch.Tensor:
+        """A box of the chunk that is in `buffer`."""
+        if box not in self._views:
+            whole_elements = self.data_length // self.dtype.itemsize * self.dtype.itemsize
+            values = self._scratch[len(self.head) :][:whole_elements].view(self.dtype)
+            first = values.storage_offset() + self.start + sum(map(operator.mul, box.offset, self.strides))
+            self._views[box] = values.as_strided(box.shape, self.strides, first)
+        return self._views[box]
 
 
 #: The framing last seen for each archive length, shape and dtype.
@@ -49,6 +77,27 @@ class Item(LazyTensor):
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         self.stored().read_into(box, out, sparse)
+
+    def read_small(self, box: Box, out: torch.Tensor, check: bool) -> bool:
+        """Fill `out` with one read, if the chunk is small. For one thread at a time: like chunks share a buffer."""
+        if self._length > _SMALL_BYTES:
+            return False
+        known = self._framings.get((self._length, self.shape, self.dtype))
+        if known is not None and len(known.head) % 16 == 0 and len(buffer := known.buffer) <= self._length:
+            self.file.read_into(self._offset, buffer)
+            start, unchecked = len(known.head), not (check and self._verify and known.has_crc)
+            if buffer[:start].tobytes() == known.head and (
+                unchecked or crc32(buffer[start:-8]) == int.from_bytes(buffer[-4:], "little")
+            ):
+                out.copy_(known.view(box))
+                return True
+        # The first of its kind, or damaged: the long way learns its framing, or says what is wrong.
+        record = self.stored().record
+        record.hashing = check
+        self.read_into(box, out)
+        if check:
+            record.finish()
+        return True
 
     def stored(self) -> StoredTensor:
         if self._stored is None:
@@ -78,9 +127,8 @@ class Item(LazyTensor):
         if inner.file is not archive:  # it was compressed
             return found
         if inner.crc is None or archive.read_bytes(inner.offset + inner.length, 4) == _CRC_FOLLOWS:
-            framing = Framing(
-                archive.head(inner.offset), inner.length, inner.crc is not None, found.start, found.strides
-            )
+            head, has_crc = archive.head(inner.offset), inner.crc is not None
+            framing = Framing(head, inner.length, has_crc, found.start, found.strides, self.dtype)
             self._framings[self._length, self.shape, self.dtype] = framing
         record = Record(self.file, self._offset + inner.offset, inner.length, inner.crc, self.key)
         return StoredTensor(record, self.shape, self.dtype, found.start, found.strides)

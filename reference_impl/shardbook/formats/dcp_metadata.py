@@ -1,24 +1,26 @@
 """The ``.metadata`` pickle of PyTorch's distributed checkpoints: which bytes of which file hold each chunk."""
 
 import functools
+import itertools
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from shardbook import limits
+from shardbook.collector import without_collections
 from shardbook.errors import CheckpointError, parsing
-from shardbook.geometry import Shape
+from shardbook.geometry import Box, Shape
 from shardbook.storage.fast_unpickle import load_records
 from shardbook.tensors import checked_shape, dtype_name
 
 #: A data file's name, an offset and a length.
 Span = tuple[str, int, int]
-#: A chunk's offset and shape in its tensor, and where it is stored.
-Chunk = tuple[Shape, Shape, Span]
+#: A chunk's place in its tensor, and where it is stored.
+Chunk = tuple[Box, Span]
 #: A tensor's shape, dtype and chunks.
 TensorEntry = tuple[Shape, torch.dtype, list[Chunk]]
 
@@ -44,6 +46,7 @@ class Metadata:
     foreign: list[str] = field(default_factory=list)
 
 
+@without_collections()
 def decode(data: bytes, source: object) -> Metadata:
     with parsing(source, "the metadata of a distributed checkpoint"):
         root, names = load_records(data, source)
@@ -62,6 +65,8 @@ def decode(data: bytes, source: object) -> Metadata:
         metadata = Metadata(
             foreign=foreign, attributes={name for name, value in vars(root).items() if value is not None}
         )
+        check_shape = functools.cache(lambda shape: checked_shape(shape, f"A tensor in {source}"))
+        box = functools.cache(Box)
         for key, entry in root.state_dict_metadata.items():
             if not isinstance(key, str):
                 raise TypeError("a key is not text")
@@ -69,8 +74,8 @@ def decode(data: bytes, source: object) -> Metadata:
                 if not isinstance(entry.properties.dtype, torch.dtype):
                     raise TypeError(f"{key} has no known dtype")
                 # FSDP2 writes empty chunks, which may share their offset with a real one.
-                chunks = [(c.offsets, c.sizes, spans[key, c.offsets]) for c in entry.chunks if 0 not in c.sizes]
-                metadata.tensors[key] = (checked_shape(entry.size, key), entry.properties.dtype, chunks)
+                chunks = [(box(c.offsets, c.sizes), spans[key, c.offsets]) for c in entry.chunks if 0 not in c.sizes]
+                metadata.tensors[key] = (check_shape(entry.size), entry.properties.dtype, chunks)
             else:
                 metadata.objects[key] = spans[key, None]
         for key, extra in (getattr(root, "mcore_data", None) or {}).items():
@@ -133,7 +138,6 @@ def _call(function: bytes, argument: bytes) -> bytes:
     return function + argument + pickle.TUPLE1 + pickle.REDUCE
 
 
-@functools.lru_cache(maxsize=1 << 16)
 def _size(shape: Shape) -> bytes:
     return _call(_SIZE, pickle.MARK + b"".join(map(_number, shape)) + pickle.TUPLE)
 
@@ -147,11 +151,22 @@ def _properties(dtype: torch.dtype) -> bytes:
 
 
 def encode(tensors: Mapping[str, TensorEntry], objects: Mapping[str, Span]) -> bytes:
-    preamble, properties = bytearray(_PREAMBLE), {}
-    for slot, dtype in enumerate(dict.fromkeys(dtype for _, dtype, _ in tensors.values()), len(_REMEMBERED)):
-        preamble += _properties(dtype) + pickle.BINPUT + bytes([slot]) + pickle.POP
-        properties[dtype] = pickle.BINGET + bytes([slot])
-    file_name = functools.cache(_text)
+    preamble, slots = bytearray(_PREAMBLE), itertools.count(len(_REMEMBERED))
+
+    def shared(spell: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
+        """Spell each distinct value once, which makes the file smaller and every rank's reading of it quicker."""
+
+        def define(value: Any) -> bytes:
+            spelled, slot = spell(value), next(slots)
+            preamble.extend(spelled + pickle.MEMOIZE + pickle.POP)
+            return pickle.BINGET + bytes([slot]) if slot < 256 else pickle.LONG_BINGET + struct.pack("<I", slot)
+
+        return functools.cache(define)
+
+    size, file_name, properties = shared(_size), shared(_text), shared(_properties)
+    chunk_list = shared(
+        lambda boxes: pickle.MARK + b"".join(_CHUNK % (size(at), size(shape)) for at, shape in boxes) + pickle.LIST
+    )
     entries, spans = [], []
 
     def add_span(key: bytes, offset: bytes, span: Span) -> None:
@@ -160,12 +175,10 @@ def encode(tensors: Mapping[str, TensorEntry], objects: Mapping[str, Span]) -> b
         )
 
     for name, (shape, dtype, chunks) in tensors.items():
-        key, listed = _text(name), []
-        for offset, chunk_shape, span in chunks:
-            listed.append(_CHUNK % (_size(offset), _size(chunk_shape)))
-            add_span(key, _size(offset), span)
-        chunk_list = pickle.MARK + b"".join(listed) + pickle.LIST
-        entries.append(key + _TENSOR % (properties[dtype], _size(shape), chunk_list))
+        key = _text(name)
+        for box, span in chunks:
+            add_span(key, size(box.offset), span)
+        entries.append(key + _TENSOR % (properties(dtype), size(shape), chunk_list(tuple(box for box, _ in chunks))))
     for name, span in objects.items():
         entries.append(_text(name) + _BYTES)
         add_span(_text(name), pickle.NONE, span)

@@ -112,7 +112,8 @@ class Shards(ABC):
             raise CheckpointError(f"{self.folder / MARKER} asks for an unknown backend or version: {config}.")
         common, common_file = self.common()
         extras = dict(_files_below(self.folder / _EXTRAS))
-        self._lost = lost = []
+        lost: list[DamagedCheckpointError] = []
+        self._lost = lost
         checkpoint = Checkpoint(
             format,
             {key: self.tensor(key) for key in self.described},

@@ -51,7 +51,7 @@ def _owners(optimizer: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[An
         if first_names[id(weight)] == name and weight.dtype.is_floating_point and not _BUFFER.search(name)
     ]
     shapes = [tuple(weights[name].shape) for name in names]
-    owners = {}
+    owners: dict[Any, str] = {}
     for group in optimizer["param_groups"]:
         numbers = group.get("params", [])
         if group.get("param_names") and all(name in weights for name in group["param_names"]):
@@ -69,7 +69,8 @@ def _owners(optimizer: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[An
 def _copies(optimizer_states: Sequence[Any]) -> Iterator[tuple[Any, dict[str, Any] | None]]:
     """Each entry, copied deeply enough to replace its moments, and the optimizer's own state dict within it."""
     for entry in optimizer_states:
-        entry = inner = copy.copy(entry)
+        entry = copy.copy(entry)
+        inner: Any = entry
         if _unwrapped(entry) is None:
             yield entry, None
             continue

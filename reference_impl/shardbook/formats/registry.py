@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from shardbook.checkpoint import Checkpoint
+from shardbook.collector import without_collections
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, some
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.local import LocalLocation, see_through_overwrite
@@ -25,6 +26,7 @@ def detect(location: Location) -> ModuleType | None:
         return next((module for module in map(_module, READERS) if module.detect(location)), None)
 
 
+@without_collections()
 def open(path: PathLike) -> Checkpoint:
     """Open a checkpoint of any format, reading its metadata only.
 

@@ -26,7 +26,7 @@ from shardbook.formats.megatron_folder import (
     unfinished,
 )
 from shardbook.formats.torch_load import saved_object
-from shardbook.formats.torch_save import object_bytes, tensor_framing, write_tensor
+from shardbook.formats.torch_save import object_bytes, write_archive
 from shardbook.formats.writing import WriteOptions, write_folder
 from shardbook.geometry import Box, Shape, flat_range_boxes
 from shardbook.storage.location import File, Location, MemoryFile, PathLike
@@ -75,6 +75,7 @@ class TorchDistShards(Shards):
         super().__init__(folder, verify)
         self._files: dict[str, File] = {}
         self._framings: Framings = {}
+        self._label = str(folder)
         config = read_config(folder)
         self.is_megatron = config is not None
         if config and config.sharded_backend != "torch_dist":
@@ -124,14 +125,14 @@ class TorchDistShards(Shards):
     def tensor(self, key: str) -> Mosaic:
         shape, dtype, chunks = self.metadata.tensors[key]
         tiles = []
-        for offset, chunk_shape, span in chunks:
+        for box, span in chunks:
             item: LazyTensor
             try:
-                item = Item(key, chunk_shape, dtype, self._file(span, key), *span[1:], self._framings, self.verify)
+                item = Item(key, box.shape, dtype, self._file(span, key), span[1], span[2], self._framings, self.verify)
             except DamagedCheckpointError as error:
-                item = Computed(chunk_shape, dtype, self._lose(error))
-            tiles.append(Tile(Box(offset, chunk_shape), item))
-        stored = _Chunked(shape, dtype, tiles, f"{key!r} in {self.folder}")
+                item = Computed(box.shape, dtype, self._lose(error))
+            tiles.append(Tile(box, item))
+        stored = _Chunked(shape, dtype, tiles, f"{key!r} in {self._label}")
         logical = self.metadata.unflattened_shapes.get(key)
         return stored if logical is None else _unflattened(stored, logical, key)
 
@@ -194,8 +195,8 @@ def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
     )
 
 
-#: A written item: its key and span and, for a chunk, the tensor's shape and dtype and the chunk's offset and shape.
-Written = tuple[str, Span, tuple[Shape, torch.dtype, Shape, Shape] | None]
+#: A written item: its key and span and, for a chunk, the tensor's shape and dtype and the chunk's box.
+Written = tuple[str, Span, tuple[Shape, torch.dtype, Box] | None]
 
 
 def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: Output, options: WriteOptions) -> None:
@@ -204,16 +205,14 @@ def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: 
     def write_file(number: int, jobs: list[Piece | tuple[str, bytes]]) -> list[Written]:
         name = f"__{options.team.rank}_{number}.distcp"
         written: list[Written] = []
+        block_bytes = options.block_bytes
         with output.create(name) as sink:
             sink.block_bytes = options.io_block_bytes or sink.block_bytes
             for job in jobs:
                 start, chunk = sink.position, None
                 if isinstance(job, Piece):
-                    head, tail = tensor_framing(job.box.shape, job.data.dtype)
-                    sink.write(head)
-                    crc = write_tensor(sink, job.data, options.block_bytes, options.progress)
-                    sink.write(crc.to_bytes(4, "little").join(tail))
-                    chunk = (job.global_shape, job.data.dtype, *job.box)
+                    write_archive(sink, job.data, job.box.shape, block_bytes, options.progress)
+                    chunk = (job.global_shape, job.data.dtype, job.box)
                 else:
                     sink.write(job[1])
                 written.append((job[0], (name, start, sink.position - start), chunk))
@@ -221,7 +220,8 @@ def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: 
 
     chunks = list(_in_boxes(pieces))
     sizes = [piece.data.nbytes for piece in chunks] + [len(data) for data in objects.values()]
-    files = in_threads([*chunks, *objects.items()], sizes, options.thread_count, write_file)
+    jobs: list[Piece | tuple[str, bytes]] = [*chunks, *objects.items()]
+    files = in_threads(jobs, sizes, options.thread_count, write_file)
     index = options.team.plan([item for file in files for item in file], build_index)
     if index is not None:
         output.write_bytes(INDEX, index)
@@ -250,9 +250,11 @@ def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
         for key, span, chunk in written:
             if chunk is None:
                 objects.setdefault(key, span)
-            elif (key, chunk[2]) not in seen:
-                seen.add((key, chunk[2]))
-                tensors.setdefault(key, (chunk[0], chunk[1], []))[2].append((chunk[2], chunk[3], span))
+                continue
+            shape, dtype, box = chunk
+            if (key, box.offset) not in seen:
+                seen.add((key, box.offset))
+                tensors.setdefault(key, (shape, dtype, []))[2].append((box, span))
     if clash := tensors.keys() & objects.keys():
         raise CheckpointError(f"{min(clash)!r} names both a tensor and an object.")
     return [dcp_metadata.encode(tensors, objects), *[None] * (len(written_by_rank) - 1)]

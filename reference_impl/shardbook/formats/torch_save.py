@@ -1,6 +1,7 @@
 """Write what ``torch.load`` reads, streaming each tensor straight from where it lies."""
 
 import collections
+import ctypes
 import functools
 import io
 import math
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from isal.isal_zlib import crc32
 
 from shardbook.checkpoint import SavedObject
 from shardbook.errors import CheckpointError
@@ -21,6 +23,7 @@ from shardbook.tensors import BLOCK_BYTES, LazyTensor, bytes_of, in_memory, is_p
 
 Progress = Callable[[int], None]
 AnyTensor = torch.Tensor | LazyTensor
+_SMALL_BYTES = 16 << 10  # copying so few costs less than writing them apart from their framing
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
 
 
@@ -87,7 +90,8 @@ class _Pickler(pickle._Pickler):
             return NotImplemented
         storage = _StorageOf(value, str(len(self.tensors)))
         self.tensors.append(value)
-        args = (storage, 0, tuple(value.shape), row_major_strides(value.shape), False, collections.OrderedDict())
+        hooks: dict[int, Any] = collections.OrderedDict()
+        args = (storage, 0, tuple(value.shape), row_major_strides(value.shape), False, hooks)
         if value.dtype in _STORAGE_NAMES:
             return torch._utils._rebuild_tensor_v2, args
         return torch._utils._rebuild_tensor_v3, (*args, value.dtype)
@@ -157,6 +161,17 @@ def object_bytes(entry: Any, in_list: bool) -> bytes:
     if isinstance(entry, SavedObject) and entry.in_list == in_list:
         return entry.file.read_bytes()
     return torch_bytes([value] if in_list else value)
+
+
+def write_archive(sink: Sink, tensor: AnyTensor, shape: Shape, block_bytes: int, progress: Progress | None) -> None:
+    """Append what ``torch.save`` would write for this tensor alone, given `shape`."""
+    head, tail = tensor_framing(shape, tensor.dtype)
+    if isinstance(tensor, torch.Tensor) and tensor.nbytes <= _SMALL_BYTES and is_plain_memory(tensor) and not progress:
+        data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        sink.write(head + data + crc32(data).to_bytes(4, "little").join(tail))
+    else:
+        sink.write(head)
+        sink.write(write_tensor(sink, tensor, block_bytes, progress).to_bytes(4, "little").join(tail))
 
 
 @functools.lru_cache(maxsize=4096)

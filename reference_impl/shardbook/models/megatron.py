@@ -235,7 +235,8 @@ def stacked_extra_state(weights: Mapping[str, LazyTensor], entries: Mapping[str,
     linear = re.compile(r"\.linear_(qkv|proj|fc1|fc2)\.weight$")
     every = {name.removesuffix("weight") + "_extra_state": None for name in weights if linear.search(name)}
     every.update(entries)
-    objects, layers = {}, count_layers(weights)
+    objects: dict[str, Any] = {}
+    layers = count_layers(weights)
     for key, grid in _grids(every).items():
         shape = _grid_shape(key, grid, layers) or (1,)
         for index, name in grid.items():

@@ -126,7 +126,10 @@ class Model:
     def of(cls, config: Mapping[str, Any]) -> "Model":
         _choice(config, "architecture", ARCHITECTURES.values())
         mapping, quantization = config.get("mapping") or {}, config.get("quantization") or {}
-        schemes = {None: None, **{scheme.quant_algo: scheme for scheme in SCHEMES.values()}}
+        schemes: dict[str | None, Scheme | None] = {
+            None: None,
+            **{scheme.quant_algo: scheme for scheme in SCHEMES.values()},
+        }
         scheme = schemes[_choice(quantization, "quant_algo", schemes)]
         if quantization.get("has_zero_point"):
             raise CheckpointError("config.json sets has_zero_point, and only symmetric quantization is supported.")

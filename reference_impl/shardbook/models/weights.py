@@ -132,5 +132,5 @@ def has_own_head(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
 def without(tensors: Mapping[str, LazyTensor], pattern: str, reason: str, ledger: Ledger) -> Tensors:
     """The tensors whose names do not match `pattern`. The others are dropped for `reason`."""
     matches = re.compile(pattern).search
-    ledger.drop(filter(matches, tensors), reason)
+    ledger.drop((name for name in tensors if matches(name)), reason)
     return {name: tensor for name, tensor in tensors.items() if not matches(name)}

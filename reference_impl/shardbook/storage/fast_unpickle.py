@@ -10,7 +10,7 @@ from shardbook import limits
 from shardbook.storage.unpickle import Unpickler, named_dtype
 
 # Below this size the careful unpickler takes milliseconds, so it looks first.
-_SMALL_BYTES = 16 << 10
+_SMALL_BYTES = 4 << 10
 _TUPLE_CODES = rb"[t\x85\x86\x87]"
 
 
@@ -45,7 +45,7 @@ def _check_instructions(data: bytes) -> None:
 
 class _RecordUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
-        super().__init__(io.BufferedReader(io.BytesIO(data), 1 << 20))  # type: ignore[type-var]
+        super().__init__(io.BufferedReader(io.BytesIO(data), 1 << 20))
         self.names: set[str] = set()
 
     def find_class(self, module: str, name: str) -> Any:

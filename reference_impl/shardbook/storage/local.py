@@ -1,13 +1,20 @@
 """Files and folders on a mounted file system."""
 
+import io
+import mmap
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from shardbook.errors import CheckpointError, DamagedCheckpointError, describe_os_error
 from shardbook.storage.location import File, Location
 from shardbook.storage.sink import Sink
 
+T = TypeVar("T")
+
+_POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14
 _MOST_OPEN_FILES = 128
 _open_descriptors: set[int] = set()
 
@@ -35,27 +42,39 @@ class LocalFile(File):
             _open_descriptors.add(vars(self)["_descriptor"])
         return descriptor
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        if buffer:
-            self.read_rows(offset, 0, len(buffer), buffer)
-
-    def read_rows(self, offset: int, stride: int, row_bytes: int, buffer: memoryview) -> None:
+    def _use(self, read: Callable[..., T], *args: Any) -> T:
         try:
             descriptor = self._open() if self._descriptor is None else self._descriptor
             try:
-                for start in range(0, len(buffer), row_bytes):
-                    done = os.preadv(descriptor, (buffer[start : start + row_bytes],), offset)
-                    while done < row_bytes:
-                        more = os.preadv(descriptor, (buffer[start + done : start + row_bytes],), offset + done)
-                        if not more:
-                            raise DamagedCheckpointError(f"{self} is cut short: it ends before byte {offset + done:,}.")
-                        done += more
-                    offset += stride
+                return read(descriptor, *args)
             finally:
                 if descriptor != self._descriptor:
                     os.close(descriptor)
         except OSError as error:
             raise CheckpointError(f"Cannot read {self}: {error.strerror}.") from error
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._use(self._read, offset, buffer)
+
+    def _read(self, descriptor: int, offset: int, buffer: memoryview) -> None:
+        done = os.preadv(descriptor, (buffer,), offset)
+        while done < len(buffer):
+            more = os.preadv(descriptor, (buffer[done:],), offset + done)
+            if not more:
+                raise DamagedCheckpointError(f"{self} is cut short: it ends before byte {offset + done:,}.")
+            done += more
+
+    def window(self, offset: int, length: int) -> memoryview:
+        return self._use(self._map, offset, length) or super().window(offset, length)
+
+    def _map(self, descriptor: int, offset: int, length: int) -> memoryview | None:
+        before = offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            pages = mmap.mmap(descriptor, before + length, access=mmap.ACCESS_READ, offset=offset - before)
+            pages.madvise(_POPULATE_READ)  # a page that cannot be read is an error here, and would be a SIGBUS later
+        except (OSError, ValueError):
+            return None
+        return memoryview(pages)[before:]
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_descriptor"}
@@ -71,7 +90,7 @@ class LocalSink(Sink):
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
-        self._file = open(path, "wb", buffering=64 << 10)  # noqa: SIM115 (closed by _finish or _abandon)
+        self._file = io.BufferedWriter(io.FileIO(path, "w"), 64 << 10)
 
     def _append(self, data: memoryview) -> None:
         self._file.write(data)

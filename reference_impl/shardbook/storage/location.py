@@ -1,4 +1,4 @@
-"""Places that hold bytes. Readers see only `Location` and `File`, so they work on disks, in tars and on object stores."""
+"""Places that hold bytes. Readers see only `Location` and `File`, so they work on disks, tars and object stores."""
 
 import io
 import json
@@ -17,8 +17,6 @@ class File(ABC):
 
     #: How much to fetch at once. On a disk this should fit the CPU's cache, so that hashing finds it there.
     block_bytes = 512 << 10
-    #: The smallest gap between two wanted ranges that is worth a second request.
-    seek_bytes = 1 << 10
     #: Differs once the file has been changed or replaced, where the storage can tell.
     identity: object = None
 
@@ -30,11 +28,11 @@ class File(ABC):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill `buffer` from `offset`, or raise. Callers stay within `size`: see `require`."""
 
-    def read_rows(self, offset: int, stride: int, row_bytes: int, buffer: memoryview) -> None:
-        """Fill `buffer` with rows of `row_bytes` that lie `stride` bytes apart."""
-        for start in range(0, len(buffer), row_bytes):
-            self.read_into(offset, buffer[start : start + row_bytes])
-            offset += stride
+    def window(self, offset: int, length: int) -> memoryview:
+        """A range to pick parts from, which costs no copy where the storage allows."""
+        buffer = memoryview(bytearray(length))
+        self.read_into(offset, buffer)
+        return buffer
 
     def origin(self) -> tuple[str, int]:
         """The outermost file that these bytes lie in, and where they start there."""
@@ -112,7 +110,7 @@ class _Part(File):
     def __init__(self, outer: File, offset: int, size: int, label: str) -> None:
         super().__init__(label, size)
         self._outer, self._offset = outer, offset
-        self.block_bytes, self.seek_bytes = outer.block_bytes, outer.seek_bytes
+        self.block_bytes = outer.block_bytes
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._outer.read_into(self._offset + offset, buffer)
@@ -121,8 +119,8 @@ class _Part(File):
         label, start = self._outer.origin()
         return label, start + self._offset
 
-    def read_rows(self, offset: int, stride: int, row_bytes: int, buffer: memoryview) -> None:
-        self._outer.read_rows(self._offset + offset, stride, row_bytes, buffer)
+    def window(self, offset: int, length: int) -> memoryview:
+        return self._outer.window(self._offset + offset, length)
 
 
 class _RawStream(io.RawIOBase):

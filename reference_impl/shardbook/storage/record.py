@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 from isal.isal_zlib import crc32
 
 from shardbook.errors import DamagedCheckpointError, printable
@@ -10,6 +11,8 @@ from shardbook.storage.sink import Digest
 
 #: Where a hashed run starts in its record, and its digest.
 Run = tuple[int, Digest]
+_SHORT_GAP_BYTES = 64 << 10
+_WINDOW_BYTES = 8 << 20
 
 
 class Record:
@@ -39,21 +42,50 @@ class Record:
         if not (self.unchecked and self.hashing):
             self.file.read_into(self.offset + start, buffer)
             return
-        run_start, crc = self._runs_by_end.pop(start, (start, 0))
+        run_start, crc = self._run_up_to(start)
         for done in range(0, len(buffer), self.file.block_bytes):
             block = buffer[done : done + self.file.block_bytes]
             self.file.read_into(self.offset + start + done, block)
             crc = crc32(block, crc)
-        end = start + len(buffer)
-        if run_start == 0 and end == self.length:
+        self._end_run(run_start, start + len(buffer), crc)
+
+    def read_rows(self, start: int, stride: int, row_bytes: int, buffer: memoryview, sparse: bool) -> None:
+        """Fill `buffer` with rows that lie `stride` bytes apart. With `sparse`, the whole check is left to `finish`."""
+        self.touched = True
+        hashes = self.unchecked and self.hashing and not sparse
+        if not hashes and stride - row_bytes >= self.file.block_bytes // 64:  # gaps worth a request for each row
+            for row, done in enumerate(range(0, len(buffer), row_bytes)):
+                self.file.read_into(self.offset + start + row * stride, buffer[done : done + row_bytes])
+            return
+        rows = np.frombuffer(buffer, np.uint8).reshape(-1, row_bytes)
+        per_block = max(1, self.file.block_bytes // stride)
+        per_window = max(per_block, _WINDOW_BYTES // stride)
+        for first in range(0, len(rows), per_window):
+            part, position = rows[first : first + per_window], start + first * stride
+            window = self.file.window(self.offset + position, (len(part) - 1) * stride + row_bytes)
+            stored = np.ndarray(part.shape, np.uint8, window, strides=(stride, 1))
+            if not hashes:
+                part[:] = stored
+                continue
+            run_start, crc = self._run_up_to(position)
+            for row in range(0, len(part), per_block):
+                crc = crc32(window[row * stride : (row + per_block) * stride], crc)
+                part[row : row + per_block] = stored[row : row + per_block]
+            self._end_run(run_start, position + len(window), crc)
+
+    def _run_up_to(self, start: int) -> tuple[int, int]:
+        """The run that a read at `start` continues. A short gap, as between two rows, is hashed to close it."""
+        last = next(reversed(self._runs_by_end), start)
+        if start in self._runs_by_end or not 0 < start - last <= _SHORT_GAP_BYTES:
+            return self._runs_by_end.pop(start, (start, 0))
+        run_start, crc = self._runs_by_end.pop(last)
+        return run_start, crc32(self.file.read_bytes(self.offset + last, start - last), crc)
+
+    def _end_run(self, start: int, end: int, crc: int) -> None:
+        if start == 0 and end == self.length:
             self._compare(crc)
         else:
-            self._runs_by_end[end] = (run_start, crc)
-
-    def read_rows(self, start: int, stride: int, row_bytes: int, buffer: memoryview) -> None:
-        """Read rows and skip the bytes between them, which leaves the whole check to `finish`."""
-        self.touched = True
-        self.file.read_rows(self.offset + start, stride, row_bytes, buffer)
+            self._runs_by_end[end] = (start, crc)
 
     def read_bytes(self) -> bytes:
         """The whole record, checked."""

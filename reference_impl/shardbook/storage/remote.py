@@ -25,7 +25,6 @@ class RemoteFile(File):
     """An object. A large read is several requests at once; small ones share pages, and read ahead when in sequence."""
 
     block_bytes = 4 * _REQUEST_BYTES
-    seek_bytes = 4 * _PAGE_BYTES
 
     def __init__(self, system: Any, path: str, label: str, size: int) -> None:
         super().__init__(label, size)

@@ -63,9 +63,7 @@ class Sink(ABC):
                 self._append(block)
         except OSError as error:
             raise self._failure(error) from error
-        # Hashing a few bytes again is quicker than combining.
-        small = len(view) < 16 << 10
-        self._run_crc = crc32(view, self._run_crc) if small else crc32_combine(self._run_crc, crc, len(view))
+        self._run_crc = crc32_combine(self._run_crc, crc, len(view))
         self.position += len(view)
         return crc
 

@@ -176,7 +176,7 @@ class Unpickler(pickle._Unpickler):
 
     dispatch = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
-    memo: dict[int, Any]  # type: ignore[assignment]
+    memo: dict[int, Any]
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
 
@@ -253,7 +253,7 @@ class Unpickler(pickle._Unpickler):
     def _build(self) -> None:
         target, state = self.stack[-2:]
         if any(type(target) is trusted for trusted in self._trusted):
-            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
             return
         self.stack.pop()
         if isinstance(target, Placeholder):

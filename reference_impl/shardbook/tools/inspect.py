@@ -92,7 +92,7 @@ class Inspection:
             *((name, _shortened(json.dumps(note, default=str), 4 * _FACT_WIDTH)) for name, note in self.notes.items()),
             *(("problem", problem) for problem in self.problems),
         ]
-        tables = [
+        tables: list[list[Sequence[object]]] = [
             [(_counted(len(self.tensors), "tensor"), "dtype", "shape", "size", "stored"), *self._tensor_rows()],
             [
                 (_counted(len(self.objects), "object"), "shards"),
@@ -181,7 +181,7 @@ def _summaries(tensors: Mapping[str, LazyTensor]) -> list[TensorSummary]:
 
 
 def _sharding(boxes: Sequence[Box], ndim: int) -> tuple[Shape | None, str]:
-    """The grid that boxes form, and a description. They cover the tensor once, so counting each axis's cuts is enough."""
+    """The grid that boxes form, and a description. They cover the tensor once, so their cuts are enough."""
     if len(boxes) <= 1:
         return (1,) * ndim, "whole"
     cuts = [{(box.offset[axis], box.shape[axis]) for box in boxes} for axis in range(ndim)]
@@ -215,7 +215,8 @@ def _folded(rows: Mapping[str, tuple[str, ...]]) -> list[tuple[str, ...]]:
 def _fold(names: list[str]) -> list[str]:
     """The one name for all of `names`, or the names as they are if a gap in their numbers would be hidden."""
     split = [_NUMBER.split(name) for name in names]
-    parts, count = [], 1
+    parts: list[str] = []
+    count = 1
     for column in map(set, zip(*split, strict=True)):
         if len(column) == 1:
             parts += column
@@ -248,7 +249,7 @@ def _layout(tensor: LazyTensor, summary: TensorSummary) -> Layout:
 
 
 def _worth_drawing(summaries: Iterable[TensorSummary]) -> list[TensorSummary]:
-    """A few tensors: one of each kind of sharding first, split ones before whole ones, weights before optimizer state."""
+    """A few tensors: one of each kind of sharding first, split before whole, weights before optimizer state."""
     seen: Counter[str] = Counter()
     ranked = []
     for index, each in enumerate(sorted(summaries, key=lambda each: is_optimizer_state(each.name))):

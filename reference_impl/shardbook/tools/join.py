@@ -102,7 +102,7 @@ def _require_complete(union: UnionLocation) -> None:
     listed = set(Manifest.read(union).files)
     if (union / INDEX).is_file():
         metadata = dcp_metadata.decode((union / INDEX).file().read_bytes(), union / INDEX)
-        spans = [*metadata.objects.values(), *(chunk[2] for entry in metadata.tensors.values() for chunk in entry[2])]
+        spans = [*metadata.objects.values(), *(chunk[1] for entry in metadata.tensors.values() for chunk in entry[2])]
         listed |= {str(span[0]) for span in spans}
     if missing := sorted(name for name in listed if not (union / name).is_file()):
         raise _refusal(union, sorted({*union.walk(), *listed}), f"No folder has {some(missing, 20)}.")

@@ -77,6 +77,7 @@ def exclusive(destination: Path, team: Team) -> Iterator[None]:
     The lock dies with its process, so a killed job never blocks the next.
     """
     path = destination.with_name(f".{destination.name}.lock")
+    lock: IO[Any] | None = None
     with contextlib.ExitStack() as held:
 
         def open_lock() -> None:
@@ -89,7 +90,6 @@ def exclusive(destination: Path, team: Team) -> Iterator[None]:
                     f"Cannot write in {path.parent}: {error.strerror}. Set {VARIABLE} to another folder."
                 ) from error
 
-        lock: IO[Any] | None = None
         team.from_leader(open_lock)
         team.agree(None if path.exists() else socket.gethostname(), lambda hosts: _require_shared(path.parent, hosts))
         # Polling keeps the other ranks out of a collective that would time out during a long wait.

@@ -128,9 +128,7 @@ def quantize(
     if calibration is not None:
         windows = read_windows(calibration, hf.artifacts, decoder.config, samples, sequence_length)
         if windows.numel() < _FEW_TOKENS:
-            warn(
-                f"{calibration} gives only {windows.numel()} tokens. Scales from so little text may not suit other text."
-            )
+            warn(f"{calibration} gives only {windows.numel()} tokens. Scales from so few may not suit other text.")
     artifacts = _tokenizer_artifacts(source, hf)
     inputs = tuple(locate(path) for path in (source.location, calibration, tokenizer, config) if path is not None)
     options = WriteOptions(overwrite, parse_size(max_memory), inputs=inputs, compress=compress)
@@ -267,7 +265,8 @@ def _notes(hf_config: Mapping[str, Any], model: trt.Model) -> Iterator[str]:
     if hf_config.get("tie_word_embeddings"):
         yield "The tied embedding is stored twice, the second time as lm_head."
     if model.vocabulary != hf_config["vocab_size"]:
-        yield f"As in ModelOpt's INT4 exports, rows of zeros pad the vocabulary from {hf_config['vocab_size']} to {model.vocabulary}."
+        sizes = f"from {hf_config['vocab_size']} to {model.vocabulary}"
+        yield f"As in ModelOpt's INT4 exports, rows of zeros pad the vocabulary {sizes}."
     if model.group_size not in (1, *_KERNEL_GROUP_SIZES):
         yield f"TensorRT-LLM's INT4 kernels take groups of 64 or 128, not {model.group_size}."
 

@@ -112,9 +112,9 @@ def _flaw(entry: Entry, tracked: dict[str, str], quick: bool) -> str | None:
         return entry.unfinished
     # Megatron-LM's per-rank files have no marker of their own: the tracker, written last, is all that commits them.
     committed = [step_in_name(name) or 0 for name, file in tracked.items() if file == TRACKER]
-    if committed and (entry.step or 0) > committed[0] and entry.location.is_dir():
-        if any(name.startswith("mp_rank_") for name in entry.location.names()):
-            return f"its save is not finished: {TRACKER} still says {committed[0]}"
+    is_newer = committed and (entry.step or 0) > committed[0] and entry.location.is_dir()
+    if is_newer and any(name.startswith("mp_rank_") for name in entry.location.names()):
+        return f"its save is not finished: {TRACKER} still says {committed[0]}"
     try:
         checkpoint = registry.open(entry.location)
         errors = verify(checkpoint, quick=quick).errors

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import shardbook
 from corpus import case, same_bits
+from error_page import assert_quoted
 from real_deepspeed import python, run_jobs
 from shardbook.errors import CheckpointError, CheckpointWarning
 from shardbook.training import GPT, GPTConfig, ToyLanguage
@@ -116,14 +117,7 @@ def test_real_layouts_that_we_cannot_rebuild_are_refused_by_name(runs, name, lay
 
 
 def test_error_resuming_on_another_world_size(runs):
-    assert (
-        (runs / "fewer_ranks/error.txt")
-        .read_text()
-        .startswith(
-            "ZeRORuntimeException: The checkpoint being loaded used a DP world size of 3 but the current world size is 2. "
-            "Automatic adjustment of ZeRO checkpoint partitioning with a new world size is only supported for"
-        )
-    )
+    assert_quoted("Another DP world size", (runs / "fewer_ranks/error.txt").read_text())
 
 
 def test_error_loading_a_tag_folder_loads_nothing_and_raises_nothing(runs):
@@ -132,7 +126,6 @@ def test_error_loading_a_tag_folder_loads_nothing_and_raises_nothing(runs):
 
 def test_error_zero_to_fp32_without_latest_or_a_rank_file(tmp_path):
     run = shutil.copytree(case("deepspeed", "zero2_ws3_fp32_round_robin") / "checkpoint", tmp_path / "run")
-    assert "ValueError: Unable to find 'latest' file at" in zero_to_fp32(run / "global_step3", tmp_path / "out").stderr
+    assert_quoted("Unable to find latest", zero_to_fp32(run / "global_step3", tmp_path / "out").stderr)
     (run / "global_step3/zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
-    stderr = zero_to_fp32(run, tmp_path / "out").stderr
-    assert "ValueError: Expected 3 of '*_optim_states.pt' under" in stderr and "but found 2 files" in stderr
+    assert_quoted("Fewer optim_states files than expected", zero_to_fp32(run, tmp_path / "out").stderr)

@@ -1,10 +1,13 @@
 """megatron-core 0.12.3, which still has zarr and flattened tensors, and Shardbook load each other's checkpoints."""
 
 import pytest
+from safetensors.torch import load_file
 
 import shardbook
+from corpus import case
+from error_page import quoted
 from portable_script import UNFLATTENED, check_loaded, run, same
-from real_megatron import PeerError, megatron
+from real_megatron import megatron
 
 DIRECTIONS = [("shardbook", "megatron012"), ("megatron012", "shardbook")]
 
@@ -36,12 +39,30 @@ def test_flattened_slices(tmp_path, writer, reader, backend):
 def test_our_flattened_torch_dist_loads_whole_but_not_in_flattened_slices(tmp_path):
     run("shardbook", "save_flattened", 6, tmp_path / "ckpt", "torch_dist")
     assert same(megatron("megatron012").load(tmp_path / "ckpt").tensors, UNFLATTENED)
-    with pytest.raises(PeerError, match="XXX"):
+    with quoted("No attribute mcore_data"):
         run("megatron012", "load_flattened", 6, tmp_path / "ckpt")
+
+
+def test_a_checkpoint_of_0_19_loads_only_once_it_is_converted(tmp_path):
+    folder = case("megatron", "mcore019_torch_dist_mixed")
+    with quoted("Common file does not exist"):
+        megatron("megatron012").load(folder / "checkpoint")
+    shardbook.convert(folder / "checkpoint", tmp_path / "old", to="torch_dist")
+    assert same(megatron("megatron012").load(tmp_path / "old").tensors, load_file(folder / "expected.safetensors"))
+
+
+def test_which_others_it_loads():
+    for name in ("mcore012_torch_dist_mixed", "mcore012_zarr_mixed"):
+        folder = case("megatron", name)
+        assert same(
+            megatron("megatron012").load(folder / "checkpoint").tensors, load_file(folder / "expected.safetensors")
+        )
+    with quoted("Not a distributed checkpoint"):
+        megatron("megatron012").load(case("megatron", "torch213_dcp_fsdp2_uneven") / "checkpoint")
 
 
 def test_unusual_requests_get_the_same_answers(tmp_path):
     run("shardbook", "save", 2, tmp_path / "ckpt", "torch_dist")
     (ours,), (theirs,) = (run(library, "corner_cases", 1, tmp_path / "ckpt") for library in DIRECTIONS[0])
-    assert {case: (ours[case], theirs[case]) for case in theirs if not same(ours[case], theirs[case])} == {}
+    assert {name: (ours[name], theirs[name]) for name in theirs if not same(ours[name], theirs[name])} == {}
     assert theirs["other shape"] == "refused" and theirs["padded"].shape == (16, 2)

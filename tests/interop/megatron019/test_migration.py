@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 
 import shardbook
 from corpus import case, cases, same_bits
+from error_page import quoted
 from portable_script import same
-from real_megatron import PeerError, megatron
+from real_megatron import megatron
 
 #: The architecture of the corpus's GPT cases.
 GPT = {
@@ -36,10 +37,10 @@ def migrated(folder, tmp_path, **options):
     return tmp_path / "migrated"
 
 
-def resume(path, tp, lr=LEARNING_RATE, sharding_type=None):
+def resume(path, tp, lr=LEARNING_RATE, sharding_type=None, make_state=True):
     import jobs
 
-    return jobs.resume_optimizer(str(path), GPT, tp, lr, sharding_type)
+    return jobs.resume_optimizer(str(path), GPT, tp, lr, sharding_type, make_state)
 
 
 @pytest.mark.parametrize("folder", cases("megatron", "*zarr*") + cases("megatron", "*dist_flattened*"), ids=by_name)
@@ -93,17 +94,22 @@ def test_unmigrated_flattened_tensors_come_back_in_the_wrong_shape_with_no_error
 
 
 @pytest.mark.parametrize(
-    ("sharding_type", "message"),
+    ("sharding_type", "heading"),
     [
-        ("fully_sharded_model_space", r"CheckpointingException: ShardedTensor\.flattened_range is not supported\."),
-        ("fully_reshardable", "XXX"),
+        ("fully_sharded_model_space", "flattened_range is not supported"),
+        ("fully_reshardable", "From model not in state dict"),
     ],
 )
-def test_unmigrated_optimizer_state_is_refused(sharding_type, message):
-    with pytest.raises(PeerError, match=message):
+def test_unmigrated_optimizer_state_is_refused(sharding_type, heading):
+    with quoted(heading):
         megatron().run(resume, 1, case("megatron", MODEL_SPACE) / "checkpoint", 1, LEARNING_RATE, sharding_type)
 
 
 def test_another_learning_rate_is_a_key_error(tmp_path):
-    with pytest.raises(PeerError, match=r"KeyError: \(None, 0\.001, 0\.0, None, None, 1\.0, 1\.0, False, False\)"):
+    with quoted("KeyError with a tuple of numbers"):
         megatron().run(resume, 1, migrated(case("megatron", MODEL_SPACE), tmp_path), 1, 1e-3)
+
+
+def test_pytorch_s_adam_needs_its_state_made_first(tmp_path):
+    with quoted("A bare assertion about steps"):
+        megatron().run(resume, 1, migrated(case("megatron", MODEL_SPACE), tmp_path), 1, LEARNING_RATE, None, False)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import schedule_table
 import shardbook
 from corpus import case
+from error_page import assert_quoted
 from peers import peer_python
 from rank_layouts import assert_same, pack, read_all
 
@@ -47,10 +48,8 @@ def results(folder):
         ),
         "sharded": ("read_without_class", converted(SHARDED, "sharded.nemo")),
         "ckpt as nemo": ("restore", CKPT / "checkpoint.ckpt"),
-        "resumed schedule": (
-            "schedule",
-            schedule_table.NEMO | {"peak": schedule_table.PEAK, "steps": 6, "last_epoch": schedule_table.MIDDLE},
-        ),
+        "tokenizer elsewhere": ("load_from_checkpoint", CKPT / "checkpoint.ckpt"),
+        "last_epoch": ("schedule", schedule_table.NEMO | {"peak": schedule_table.PEAK, "steps": 1, "last_epoch": 3}),
         "schedule": (
             "schedule",
             schedule_table.NEMO | {"peak": schedule_table.PEAK, "steps": len(schedule_table.RATES)},
@@ -102,10 +101,20 @@ def test_lightning_builds_a_nemo_model_from_a_ckpt_made_of_a_nemo(results):
 
 def test_the_schedule_that_the_guide_translates(results):
     assert succeeded(results["schedule"]) == pytest.approx(schedule_table.RATES, abs=1e-6)
-    rest = schedule_table.RATES[schedule_table.MIDDLE :]
-    assert succeeded(results["resumed schedule"]) == pytest.approx(rest, abs=1e-6)
 
 
-@pytest.mark.parametrize(("job", "message"), [("no artifact", "XX"), ("sharded", "XX"), ("ckpt as nemo", "XX")])
-def test_errors_that_the_guide_quotes(results, job, message):
-    assert message in results[job], results[job]
+@pytest.mark.parametrize(
+    ("job", "heading"),
+    [
+        ("sharded", "No model_weights.ckpt"),
+        ("ckpt as nemo", "Not a gzip file"),
+        ("tokenizer elsewhere", "src path does not exist"),
+        ("last_epoch", "initial_lr is not specified"),
+    ],
+)
+def test_errors_that_the_guide_quotes(results, job, heading):
+    assert_quoted(heading, results[job])
+
+
+def test_a_missing_artifact_is_a_bare_assertion(results):
+    assert results["no artifact"] == "AssertionError: "

@@ -51,7 +51,7 @@ def restore(path):
 def resume(path):
     """Two more steps, with a learning rate that is not yet zero."""
     config = torch.load(path, weights_only=False)["hyper_parameters"]["cfg"]
-    config.optim.sched.max_steps = 8
+    config.optim.sched.max_steps, config.tokenizer.model = 8, None
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer = lightning.Trainer(max_steps=8, accelerator="cpu", **quiet)
     model = TinyLM(config, trainer)

@@ -1,7 +1,6 @@
 """The one save path and the one load path that both backends use."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,7 +23,6 @@ from shardbook.errors import CheckpointError
 from shardbook.formats.megatron_folder import Piece, Shards
 from shardbook.formats.torch_save import object_bytes
 from shardbook.formats.writing import WriteOptions
-from shardbook.storage.location import Location
 from shardbook.storage.output import Output
 from shardbook.team import Team
 
@@ -98,7 +96,7 @@ def _main_replicas(sharded_state_dict: ShardedStateDict) -> tuple[list[Piece], d
 
 class BuiltInLoadStrategy(LoadShardedStrategy):
     _backend: ClassVar[str]
-    _reader: ClassVar[Callable[[Location, bool], Shards]]
+    _reader: ClassVar[type[Shards]]
 
     def __init__(self, *, thread_count: int = 2, block_size: int | None = None) -> None:
         _require_positive(thread_count=thread_count, block_size=block_size)
@@ -111,7 +109,7 @@ class BuiltInLoadStrategy(LoadShardedStrategy):
         _require_known(self, "version", loaded_version, 1)
 
     def _stored(self, checkpoint_dir: Path) -> Shards:
-        return Job.of(checkpoint_dir).shards(type(self)._reader)
+        return Job.of(checkpoint_dir).shards(self._reader)
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Path) -> StateDict:
         team, leaves = Team.current(), list(nested_values(sharded_state_dict))

@@ -99,7 +99,8 @@ class FullyParallelSaveStrategyWrapper(AsyncSaveShardedStrategy):
         return self.base_strategy.async_save(self._balanced(sharded_state_dict), checkpoint_dir)
 
     def _balanced(self, sharded_state_dict: ShardedStateDict) -> ShardedStateDict:
-        group, is_main = Team.current(self.parallelization_group), {}
+        group = Team.current(self.parallelization_group)
+        is_main: dict[_ShardId, bool] = {}
         with group.together():
             for shard in _tensors(sharded_state_dict):
                 if shard.data is not None or is_main_replica(shard.replica_id):

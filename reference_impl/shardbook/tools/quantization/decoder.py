@@ -192,7 +192,7 @@ def _rope(config: Mapping[str, Any]) -> tuple[torch.Tensor, float]:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, size - 1)
             kept = 1 - (pairs - first) / max(last - first, 1e-3)
-            weights = (scaling.get("mscale"), scaling.get("mscale_all_dim"))
+            weights = (scaling.get("mscale") or 0, scaling.get("mscale_all_dim") or 0)
             above, below = (1 + 0.1 * each * math.log(max(factor, 1)) for each in (weights if all(weights) else (1, 0)))
             amplitude = scaling.get("attention_factor") or above / below
         return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1)), amplitude

@@ -127,7 +127,7 @@ def _tokenizer(artifacts: Mapping[str, File]) -> Tokenizer:
         fast.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     else:
         raise CheckpointError(
-            'The checkpoint has no tokenizer to read the text with. Pass --tokenizer, or give {"input_ids": [...]} lines.'
+            'The checkpoint has no tokenizer for the text. Pass --tokenizer, or give {"input_ids": [...]} lines.'
         )
     fast.no_truncation()
     fast.no_padding()

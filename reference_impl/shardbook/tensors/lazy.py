@@ -1,55 +1,19 @@
-"""Lazy tensors: a shape, a dtype, and a way to read any box.
+"""What every lazy tensor can do, and the views and computations that are built on any of them."""
 
-A format builds them from byte ranges. A tool slices, joins or computes on them. Nothing is read until a writer
-asks for a block, so memory does not depend on the size of the model.
-"""
-
-import ctypes
 import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
-from shardbook import limits
-from shardbook.errors import CheckpointError, DamagedCheckpointError
-from shardbook.geometry import Box, Shape, find_flaw, flat_range_boxes, row_major_strides, span
+from shardbook.errors import CheckpointError
+from shardbook.geometry import Box, Shape, flat_range_boxes, row_major_strides, span
 from shardbook.storage.record import Record
+from shardbook.tensors.memory import dtype_name, is_plain_memory
 
 BLOCK_BYTES = 4 << 20
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    """``bfloat16`` for ``torch.bfloat16``."""
-    return str(dtype).removeprefix("torch.")
-
-
-def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are its bytes, in order, in host memory."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a tensor that `is_plain_memory`, shared and writable."""
-    if not tensor.nbytes:
-        return memoryview(bytearray())
-    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
-    memory.owner = tensor  # type: ignore[attr-defined]
-    return memoryview(memory).cast("B")
-
-
-def checked_shape(shape: Iterable[Any], what: object) -> Shape:
-    """A shape taken from a file, refused unless it is made of sensible whole numbers."""
-    shape = tuple(shape)
-    if len(shape) > limits.TENSOR_AXES or not all(type(length) is int and length >= 0 for length in shape):
-        raise DamagedCheckpointError(f"{what} has an impossible shape, or more than {limits.TENSOR_AXES} axes.")
-    if (elements := math.prod(shape) or math.prod(filter(None, shape))) > limits.TENSOR_ELEMENTS:
-        limits.enforce(f"The number of elements in {what}", elements, limits.TENSOR_ELEMENTS)
-    return shape
 
 
 class LazyTensor(ABC):
@@ -241,53 +205,6 @@ class Strided(LazyTensor):
             out[block.slices].copy_(flat.as_strided(block.shape, strides))
 
 
-class StoredTensor(Strided):
-    """A tensor whose little-endian bytes lie in one record. `start` and `strides` count elements."""
-
-    record: Record
-
-    def __init__(
-        self, record: Record, shape: Shape, dtype: torch.dtype, start: int = 0, strides: Shape | None = None
-    ) -> None:
-        self.record, self.shape, self.dtype, self.start = record, shape, dtype, start
-        self.strides = row_major_strides(shape) if strides is None else strides
-        self._block_bytes = record.file.block_bytes
-        if 0 not in shape:
-            needed = (start + span(shape, self.strides)) * dtype.itemsize
-            if needed > record.length or start < 0 or min(self.strides, default=0) < 0:
-                raise DamagedCheckpointError(
-                    f"{record.file} is damaged: {record.name!r} of shape {shape} needs {needed:,} bytes, "
-                    f"but {record.length:,} are stored."
-                )
-            # Stride 0 lets a few stored bytes stand for any number of elements.
-            limits.enforce(f"The expanded size of a tensor in {record.file}", self.nbytes, max(needed, 1 << 28))
-
-    def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
-        self.record.read_into(start * self.dtype.itemsize, bytes_of(out))
-
-    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        if not (sparse and box.shape != self.shape and self._read_rows(box, out)):
-            super().read_into(box, out)
-
-    def _read_rows(self, box: Box, out: torch.Tensor) -> bool:
-        """Read a block of columns row by row, if the gaps between its rows are wide enough to repay that."""
-        if self.ndim < 2 or self.strides[-1] != 1:
-            return False
-        size = self.dtype.itemsize
-        row_bytes, stride = box.shape[-1] * size, self.strides[-2] * size
-        if stride - row_bytes < self.record.file.seek_bytes:
-            return False
-        rows = max(1, min(box.shape[-2], BLOCK_BYTES // row_bytes))
-        for block in box.blocks(rows * box.shape[-1]):
-            part = out[block.relative_to(box).slices]
-            direct = part.dtype == self.dtype and is_plain_memory(part)
-            buffer = part if direct else torch.empty(block.shape, dtype=self.dtype, device="cpu")
-            self.record.read_rows(self._first(block) * size, stride, row_bytes, bytes_of(buffer))
-            if not direct:
-                part.copy_(buffer)
-        return True
-
-
 class _Reshaped(Strided):
     def __init__(self, source: LazyTensor, shape: Shape) -> None:
         self.sources, self.shape, self.dtype = [source], shape, source.dtype
@@ -345,77 +262,3 @@ def in_memory(values: torch.Tensor) -> LazyTensor:
 
 def zeros(shape: Shape, dtype: torch.dtype) -> LazyTensor:
     return Computed(shape, dtype, lambda box: torch.zeros((), dtype=dtype).expand(box.shape))
-
-
-class Tile(NamedTuple):
-    """A lazy tensor, and the box it fills in a larger one."""
-
-    box: Box
-    tensor: LazyTensor
-
-
-class Mosaic(LazyTensor):
-    """A tensor made of tiles that cover it exactly once. `name` is for the message if they do not."""
-
-    def __init__(self, shape: Shape, dtype: torch.dtype, tiles: Iterable[Tile], name: str = "a tensor") -> None:
-        self.shape, self.dtype = shape, dtype
-        self.tiles = [tile for tile in tiles if 0 not in tile.box.shape]
-        self.sources = [tile.tensor for tile in self.tiles]
-        for box, tensor in self.tiles:
-            if tensor.shape != box.shape or tensor.dtype != dtype or not box.fits(shape):
-                raise DamagedCheckpointError(f"A piece of {name}, {tensor} at {box.offset}, does not fit in {self}.")
-        if flaw := find_flaw(shape, self.boxes):
-            state = "is stored more than once" if flaw.holders else "is not stored"
-            raise DamagedCheckpointError(f"The region {flaw.region} of {name} {state}.")
-
-    @property
-    def boxes(self) -> list[Box]:
-        return [tile.box for tile in self.tiles]
-
-    @cached_property
-    def _corners(self) -> tuple[np.ndarray, np.ndarray]:
-        offsets, shapes = np.array(self.boxes).transpose(1, 0, 2)
-        return offsets, offsets + shapes
-
-    def overlapping(self, box: Box) -> Iterator[tuple[Tile, Box]]:
-        """Each tile that holds some of `box`, and the region they share."""
-        nearby = self.tiles
-        if len(nearby) > 16:
-            starts, ends = self._corners
-            nearby = [nearby[i] for i in np.flatnonzero(((starts < box.end) & (ends > box.offset)).all(axis=1))]
-        for tile in nearby:
-            if shared := (box if tile.box == box else box.intersect(tile.box)):
-                yield tile, shared
-
-    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        for tile, shared in self.overlapping(box):
-            part = out if shared == box else out[shared.relative_to(box).slices]
-            tile.tensor.read_into(shared.relative_to(tile.box), part, sparse)
-
-
-def concatenate(parts: Sequence[LazyTensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:
-    """`torch.cat` for lazy tensors."""
-    if len(parts) == 1:
-        return parts[0]
-    tiles, offset, shape = [], [0] * parts[0].ndim, list(parts[0].shape)
-    for part in parts:
-        if part.ndim != len(shape) or not -part.ndim <= axis < part.ndim:
-            raise DamagedCheckpointError(f"The pieces of {name}, {parts[0]} and {part}, cannot join on axis {axis}.")
-        tiles.append(Tile(Box(tuple(offset), part.shape), part))
-        offset[axis] += part.shape[axis]
-    shape[axis] = offset[axis]
-    return Mosaic(tuple(shape), parts[0].dtype, tiles, name)
-
-
-def stack(parts: Sequence[LazyTensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:
-    """`torch.stack` for lazy tensors."""
-    return concatenate([part.unsqueeze(axis) for part in parts], axis, name)
-
-
-def resized(tensor: LazyTensor, axis: int, length: int) -> LazyTensor:
-    """Crop an axis to `length`, or pad it with zeros."""
-    if length <= tensor.shape[axis]:
-        return tensor.narrow(axis, 0, length)
-    padding = list(tensor.shape)
-    padding[axis] = length - tensor.shape[axis]
-    return concatenate([tensor, zeros(tuple(padding), tensor.dtype)], axis)

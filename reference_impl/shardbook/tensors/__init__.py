@@ -1,0 +1,42 @@
+"""Lazy tensors: a shape, a dtype, and a way to read any box.
+
+A format builds them from byte ranges. A tool slices, joins or computes on them. Nothing is read until a writer
+asks for a block, so memory does not depend on the size of the model.
+"""
+
+from shardbook.tensors.lazy import (
+    BLOCK_BYTES,
+    Computed,
+    LazyTensor,
+    Strided,
+    finish_checks,
+    flat_views,
+    in_memory,
+    records_of,
+    zeros,
+)
+from shardbook.tensors.memory import bytes_of, dtype_name, is_plain_memory
+from shardbook.tensors.mosaic import Mosaic, Tile, concatenate, resized, stack
+from shardbook.tensors.stored import StoredTensor, checked_shape
+
+__all__ = [
+    "BLOCK_BYTES",
+    "Computed",
+    "LazyTensor",
+    "Mosaic",
+    "StoredTensor",
+    "Strided",
+    "Tile",
+    "bytes_of",
+    "checked_shape",
+    "concatenate",
+    "dtype_name",
+    "finish_checks",
+    "flat_views",
+    "in_memory",
+    "is_plain_memory",
+    "records_of",
+    "resized",
+    "stack",
+    "zeros",
+]

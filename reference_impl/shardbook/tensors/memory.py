@@ -1,0 +1,24 @@
+"""A real tensor's memory, as bytes."""
+
+import ctypes
+
+import torch
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """``bfloat16`` for ``torch.bfloat16``."""
+    return str(dtype).removeprefix("torch.")
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are its bytes, in order, in host memory."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a tensor that `is_plain_memory`, shared and writable."""
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")

@@ -1,0 +1,72 @@
+"""A lazy tensor that is a byte range of a file."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from shardbook import limits
+from shardbook.errors import DamagedCheckpointError
+from shardbook.geometry import Box, Shape, row_major_strides, span
+from shardbook.storage.record import Record
+from shardbook.tensors.lazy import BLOCK_BYTES, Strided
+from shardbook.tensors.memory import bytes_of, is_plain_memory
+
+_LEAST_GAP_BYTES = 16 << 10
+
+
+def checked_shape(shape: Iterable[Any], what: object) -> Shape:
+    """A shape taken from a file, refused unless it is made of sensible whole numbers."""
+    shape = tuple(shape)
+    if len(shape) > limits.TENSOR_AXES or not all(type(length) is int and length >= 0 for length in shape):
+        raise DamagedCheckpointError(f"{what} has an impossible shape, or more than {limits.TENSOR_AXES} axes.")
+    if (elements := math.prod(shape) or math.prod(filter(None, shape))) > limits.TENSOR_ELEMENTS:
+        limits.enforce(f"The number of elements in {what}", elements, limits.TENSOR_ELEMENTS)
+    return shape
+
+
+class StoredTensor(Strided):
+    """A tensor whose little-endian bytes lie in one record. `start` and `strides` count elements."""
+
+    record: Record
+
+    def __init__(
+        self, record: Record, shape: Shape, dtype: torch.dtype, start: int = 0, strides: Shape | None = None
+    ) -> None:
+        self.record, self.shape, self.dtype, self.start = record, shape, dtype, start
+        self.strides = row_major_strides(shape) if strides is None else strides
+        self._block_bytes = record.file.block_bytes
+        if 0 not in shape:
+            needed = (start + span(shape, self.strides)) * dtype.itemsize
+            if needed > record.length or start < 0 or min(self.strides, default=0) < 0:
+                raise DamagedCheckpointError(
+                    f"{record.file} is damaged: {record.name!r} of shape {shape} needs {needed:,} bytes, "
+                    f"but {record.length:,} are stored."
+                )
+            # Stride 0 lets a few stored bytes stand for any number of elements.
+            limits.enforce(f"The expanded size of a tensor in {record.file}", self.nbytes, max(needed, 1 << 28))
+
+    def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
+        self.record.read_into(start * self.dtype.itemsize, bytes_of(out))
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        if not self._is_columns(box):
+            super().read_into(box, out)
+            return
+        size = self.dtype.itemsize
+        row_bytes, stride = box.shape[-1] * size, self.strides[-2] * size
+        rows = max(1, min(box.shape[-2], BLOCK_BYTES // row_bytes))
+        for block in box.blocks(rows * box.shape[-1]):
+            part = out[block.relative_to(box).slices]
+            direct = part.dtype == self.dtype and is_plain_memory(part)
+            buffer = part if direct else torch.empty(block.shape, dtype=self.dtype, device="cpu")
+            self.record.read_rows(self._first(block) * size, stride, row_bytes, bytes_of(buffer), sparse)
+            if not direct:
+                part.copy_(buffer)
+
+    def _is_columns(self, box: Box) -> bool:
+        """Whether the box takes part of each row, and leaves out enough to be worth stepping over."""
+        if self.ndim < 2 or self.strides[-1] != 1:
+            return False
+        return (self.strides[-2] - box.shape[-1]) * box.shape[-2] * self.dtype.itemsize >= _LEAST_GAP_BYTES
