@@ -62,13 +62,12 @@ sphinx_gallery_conf = {
     "examples_dirs": "../gallery",
     "gallery_dirs": "gallery",
     "subsection_order": [f"../gallery/{section}" for section in GALLERY_SECTIONS],
-    "within_subsection_order": "FileNameSortKey",
+    "within_subsection_order": "gallery_notes.basics_first",
     "filename_pattern": r"\.py$",  # a script that is shown is run, whatever its name
     "run_stale_examples": True,  # the cache hashes only the script, so a broken package would pass
     "image_scrapers": ("gallery_notes.scrape_figures",),
     "reset_modules": ("matplotlib", "gallery_notes.start_script"),
     "doc_module": ("shardbook",),
-    "reference_url": {"shardbook": None},
     "ignore_repr_types": r"matplotlib\.",
     "remove_config_comments": True,
     "download_all_examples": False,

@@ -29,6 +29,11 @@ class Launches(logging.Handler):
 launches = Launches()
 
 
+def basics_first(script: str) -> tuple[bool, str]:
+    """The order within a section."""
+    return Path(script).stem not in ("plot_reshard", "plot_resume_on_another_layout", "plot_averaging"), script
+
+
 def start_script(gallery_conf: dict[str, Any], script: str | None) -> None:
     launches.current = launches.by_script[Path(script or "").stem] = defaultdict(set)
 

@@ -23,7 +23,7 @@ nitpicky = False
 suppress_warnings = ["myst.xref_missing", "ref", "toc", "design.grid"]
 extensions = [name for name in extensions if name not in {unused!r}]
 sphinx_gallery_conf.update(
-    examples_dirs={gallery!r}, ignore_pattern={ignored!r}, subsection_order=None, reference_url={{}}
+    examples_dirs={gallery!r}, ignore_pattern={ignored!r}, subsection_order=None
 )
 """
 

@@ -35,11 +35,10 @@ class _Failure(NamedTuple):
 
 
 class Team:
-    """The ranks of a process group, or one process alone. Rank 0 leads.
+    """The ranks of a process group, or one process alone. Give one to a tool, and they share its work."""
 
-    Every method is built on `exchange`, and a failure travels in place of a report. So wherever one rank fails
-    inside `together`, the others learn of it at their next step: all raise, and none waits for ever.
-    """
+    # Rank 0 leads. Every method is built on `exchange`, and a failure travels in place of a report. So wherever one
+    # rank fails inside `together`, the others learn of it at their next step: all raise, and none waits for ever.
 
     def __init__(self, group: Any = None, device: str = "cpu") -> None:
         self._group, self._device = group, device

@@ -14,6 +14,7 @@ import pytest
 import s3fs
 import torch
 import torch.distributed as dist
+from fsspec.asyn import sync_wrapper
 from safetensors.torch import load_file, save_file
 
 import shardbook
@@ -49,6 +50,7 @@ def requests(monkeypatch):
         return await call(self, operation, *args, **options)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", recording)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", sync_wrapper(recording))
     s3fs.S3FileSystem.clear_instance_cache()  # an instance binds its methods when it is made
     yield made
     s3fs.S3FileSystem.clear_instance_cache()
@@ -128,7 +130,7 @@ def save_rows(url, kill_at_request=None, **options):
             os.kill(os.getpid(), signal.SIGKILL)
         return await call(self, operation, *args, **options)
 
-    s3fs.S3FileSystem._call_s3 = dying
+    s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem.call_s3 = dying, sync_wrapper(dying)
     rows = torch.arange(10 * MIB, dtype=torch.int32).view(2, -1, 1024)[rank]
     return dist_checkpointing.save({"w": ShardedTensor.from_rank_offsets("w", rows, (0, rank, 2))}, url, **options)
 
@@ -186,7 +188,7 @@ def test_of_two_rival_writers_the_second_fails(store, url, size):
 def test_a_missing_object_or_a_flipped_bit_is_named(store, url):
     store.put(f"{GPT}/checkpoint/", url, recursive=True)
     data = bytearray(store.cat_file(f"{url}/__0_0.distcp"))
-    data[data.index(b"data.pkl") + 100] ^= 1
+    data[data.index(b"\x80\x02]") + 4] ^= 1
     store.pipe_file(f"{url}/__0_0.distcp", bytes(data))
     assert f"{url}/__0_0.distcp" in shardbook.verify(url).errors[0]
     store.rm_file(f"{url}/__0_0.distcp")

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -111,7 +111,7 @@ class Shards(ABC):
         if (config.sharded_backend_version, config.common_backend, config.common_backend_version) != (1, "torch", 1):
             raise CheckpointError(f"{self.folder / MARKER} asks for an unknown backend or version: {config}.")
         common, common_file = self.common()
-        extras = dict(_files_below(self.folder / _EXTRAS))
+        extras = (self.folder / _EXTRAS).files()
         lost: list[DamagedCheckpointError] = []
         self._lost = lost
         checkpoint = Checkpoint(
@@ -155,14 +155,6 @@ def as_common_state(value: Any, source: object) -> dict[Any, Any]:
         if not isinstance(value, dict):
             raise TypeError(f"it holds {value!r:.100} where a dict should be")
         return value
-
-
-def _files_below(folder: Location) -> Iterator[tuple[str, File]]:
-    for child in folder.children() if folder.is_dir() else ():
-        if child.is_dir():
-            yield from ((f"{child.name}/{name}", file) for name, file in _files_below(child))
-        else:
-            yield child.name, child.file()
 
 
 def chunk_boxes(tensor: LazyTensor) -> list[Box]:

@@ -15,7 +15,7 @@ PREFIX = "optimizer.state."
 _BUFFER = re.compile(r"(running_mean|running_var|inv_freq)$")
 
 
-def _unwrapped(entry: Any) -> dict[str, Any] | None:
+def _unwrapped(entry: Any) -> Any:
     """The optimizer's own state dict, inside those of NeMo's EMA and mixed-precision wrappers."""
     for _ in range(3):
         if isinstance(entry, dict) and isinstance(entry.get("state"), dict) and "param_groups" in entry:

@@ -115,18 +115,9 @@ def _read(folder: Location, config: Mapping[str, Any]) -> Checkpoint:
 
 
 def files_under(folder: Location, skip: Callable[[str], bool] = lambda name: False) -> dict[str, File]:
-    """The files of a folder by relative path. An archive's subfolders count, and a few levels of any other's."""
-
-    def walk(inside: Location, prefix: str) -> Iterator[tuple[str, File]]:
-        for child in inside.children():
-            if child.name.startswith("._") or skip(prefix + child.name):  # macOS adds ._ files to what it packs
-                continue
-            if child.is_file():
-                yield prefix + child.name, child.file()
-            elif child.is_dir() and (isinstance(child, TarLocation) or prefix.count("/") < 2):
-                yield from walk(child, f"{prefix}{child.name}/")
-
-    return dict(walk(folder, ""))
+    """Candidate artifacts: all of an archive's files, and those near the top of any other folder."""
+    depth = 32 if isinstance(folder, TarLocation) else 2
+    return folder.files(lambda name: "/._" in f"/{name}" or skip(name), depth)  # macOS adds ._ files to what it packs
 
 
 def _texts(value: Any) -> Iterator[tuple[Any, Any, str]]:

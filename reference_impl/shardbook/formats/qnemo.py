@@ -45,7 +45,7 @@ def read(location: Location) -> Checkpoint:
         tensors.update(_read_stage(folder, model, stage))
 
     rank_files = {_rank_file(rank) for rank in range(model.tp * model.pp)}
-    artifacts = {name: file for name, file in _files(folder) if name not in {CONFIG, MANIFEST, *rank_files}}
+    artifacts = folder.files(lambda name: name in (CONFIG, MANIFEST, *rank_files) or "/." in f"/{name}", depth=2)
     if strays := [name for name in artifacts if _RANK_FILE.fullmatch(name)]:
         raise DamagedCheckpointError(f"{location} holds {some(strays)}, but {CONFIG} says TP{model.tp} x PP{model.pp}.")
     producer = config.get("producer") or {}
@@ -79,14 +79,6 @@ def _describe(model: trt.Model) -> str:
     if model.kv_cache:
         parts.append(f"{model.kv_cache.upper()} KV cache")
     return ", ".join(parts)
-
-
-def _files(folder: Location, depth: int = 3) -> Iterator[tuple[str, File]]:
-    for child in folder.children():
-        if child.is_file() and not child.name.startswith("."):
-            yield child.name, child.file()
-        elif child.is_dir() and not child.name.startswith(".") and depth > 1:
-            yield from ((f"{child.name}/{name}", file) for name, file in _files(child, depth - 1))
 
 
 def _tokenizer_files(artifacts: Mapping[str, File]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import io
 import json
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -206,6 +207,20 @@ class Location(ABC):
 
     def children(self) -> list["Location"]:
         return [self._child(name) for name in self.names()]
+
+    def files(self, skip: Callable[[str], bool] = lambda name: False, depth: int = 8) -> dict[str, File]:
+        """The files in this folder and up to `depth` folders below it, by relative path, less the paths to `skip`."""
+        found: dict[str, File] = {}
+        folders = [("", self)] if self.is_dir() else []
+        for prefix, folder in folders:
+            for child in folder.children():
+                if skip(name := prefix + child.name):
+                    continue
+                if child.is_file():
+                    found[name] = child.file()
+                elif child.is_dir() and name.count("/") < depth:
+                    folders.append((f"{name}/", child))
+        return dict(sorted(found.items()))
 
     def __truediv__(self, name: str) -> "Location":
         return self._child(check_relative_name(name, self))

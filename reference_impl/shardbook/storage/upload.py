@@ -25,7 +25,7 @@ def requesting(verb: str, subject: object) -> Iterator[None]:
     except Exception as error:
         reason = printable(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
         advice = ""
-        if isinstance(error, FileExistsError):
+        if isinstance(error, FileExistsError) or "PreconditionFailed" in str(error.__cause__):
             reason, advice = "another job has just written it", " Choose a new name."
         elif isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
             advice = " Check your credentials, and what they allow."

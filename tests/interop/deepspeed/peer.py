@@ -65,6 +65,7 @@ def train(folder, zero, steps=2, more_steps=0, config=None, sizes=None, kind="gp
     share = options.get("batch", BATCH) // dist.get_world_size()
     buckets = {"reduce_bucket_size": options.get("bucket", 5040), "allgather_bucket_size": options.get("bucket", 5040)}
     config = {"train_micro_batch_size_per_gpu": share, "zero_optimization": zero | buckets, **(config or {})}
+    config["zero_allow_untested_optimizer"] = True  # for SGD
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     if "resume" in options and engine.load_checkpoint(options["resume"]) == (None, None):
         return "nothing was loaded"

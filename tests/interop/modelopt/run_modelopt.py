@@ -68,7 +68,9 @@ def run(job):
     output = Path(job["output"])
     output.mkdir(parents=True, exist_ok=True)
     (output / "result.json").write_text(json.dumps(result))
+    vocab_size = model.config.vocab_size
     for tp, pp in job.get("layouts", []):
+        model.config.vocab_size = vocab_size  # an INT4 export leaves the padded size there, and the next would not pad
         dtype = getattr(torch, job.get("dtype", "float16"))
         export_tensorrt_llm_checkpoint(model, job.get("decoder", "llama"), dtype, output / f"tp{tp}pp{pp}", tp, pp)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import concurrent.futures.thread  # noqa: F401 (see the last line)
 import logging
 import threading
 from collections.abc import Callable
@@ -137,3 +138,7 @@ def _finalize_at_exit() -> None:
             continue
         for finalize in call.request.finalize_fns:
             finalize()
+
+
+# Object stores' clients need thread pools, which Python closes early in its exit. A hook added after theirs runs first.
+threading._register_atexit(wait_for_background)  # type: ignore[attr-defined]

@@ -56,7 +56,7 @@ def to_safetensors(job: Job, checkpoint: Checkpoint) -> Checkpoint:
         *checkpoint.artifacts,
         *["the config"] * bool(checkpoint.config),
     ]
-    job.ledger.drop(rest, "not tensors, which are all that safetensors holds")
+    job.ledger.drop(rest, "all but the tensors, since safetensors holds nothing else")
     return checkpoint
 
 
