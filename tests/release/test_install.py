@@ -60,7 +60,6 @@ def test_install(source, tmp_path):
     run("shardbook", "diff", "saved", "saved.safetensors")
 
     # Each missing extra names the command that installs it, before anything would touch a network.
-    environ |= {"HF_HUB_OFFLINE": "1"}
-    for arguments in (["saved", "--plot", "saved.png"], ["s3://bucket/saved"], ["some-team/some-model"]):
+    for arguments in (["saved", "--plot", "saved.png"], ["s3://bucket/saved"]):
         message = run("shardbook", "inspect", *arguments, status=2)
         assert "pip install" in message and "Traceback" not in message

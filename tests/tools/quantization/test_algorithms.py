@@ -34,7 +34,7 @@ def test_statistics_gathered_in_batches(layer):
     torch.testing.assert_close(statistics.gram(), rows.T @ rows / len(rows), atol=0.05, rtol=1e-4)
     torch.testing.assert_close(observed(inputs, False).energy, rows.square().mean(dim=0))
     assert torch.equal(statistics.peaks, inputs.abs().amax(dim=1))
-    assert torch.equal(statistics.sample, rows[8::17])
+    assert torch.equal(statistics.sample, rows[2::5])
 
 
 def test_feedback_equals_the_textbook_update(layer):

@@ -16,6 +16,7 @@ from shardbook.tools.quantization.statistics import InputStatistics
 _TINY = 1e-12
 _STRENGTHS = (0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _HEADROOMS = (1.0, 1.2, 1.4, 1.7, 2.0)
+_FP8_SHIFTS = 12
 _CLIPS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7)
 #: How much more new text is assumed to be clipped than a held-out window of the calibration text.
 _NOVELTY = 3
@@ -141,8 +142,12 @@ def _smooth_inputs(
 
 
 def _fp8_input_step(weight: torch.Tensor, inputs: InputStatistics) -> torch.Tensor:
-    """Leave room for inputs twice the largest seen. In floating point that is free, unless small inputs underflow."""
+    """Some loud channels hardly vary, so shift FP8's grid, within one octave, until their values lie on it."""
     tight = inputs.peaks.max().clamp(min=_TINY) / CODE_RANGE["fp8"][1]
     sample, gain = inputs.sample, weight.square().sum(dim=0)
-    errors = [((rounded(sample, step, "fp8") - sample).square() @ gain).sum() for step in (tight, 2 * tight)]
-    return 2 * tight if errors[1] <= 1.05 * errors[0] else tight
+    loudness = (sample.square() @ gain).clamp(min=_TINY)  # each token counts alike, or one outlier would decide
+
+    def error(step: torch.Tensor) -> float:
+        return (((rounded(sample, step, "fp8") - sample).square() @ gain) / loudness).sum().item()
+
+    return min((tight * 2 ** (shift / _FP8_SHIFTS) for shift in range(_FP8_SHIFTS)), key=error)

@@ -2,7 +2,7 @@
 
 import torch
 
-_SAMPLE_ROWS = 128
+_SAMPLE_ROWS = 512
 _GRAM_BLOCKS = 6
 
 
