@@ -252,7 +252,7 @@ def _call_shardbook(arguments: list[str], piped: bool) -> tuple[int, str, str]:
         warnings.catch_warnings(),
     ):
         try:
-            status = main()
+            status = main(arguments)
         except SystemExit as stop:
             status = stop.code
         except Exception as error:

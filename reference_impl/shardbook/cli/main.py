@@ -1,5 +1,6 @@
 """The ``shardbook`` command. Each subcommand is the function of its name in the module of its name."""
 
+import gc
 import importlib
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 import typer
 
 from shardbook.cli.common import BAD_INPUT, say
+from shardbook.collector import without_collections
 from shardbook.errors import CheckpointError, CheckpointWarning, describe_os_error
 
 COMMANDS = ("inspect", "verify", "diff", "convert", "average", "quantize", "perplexity", "join", "latest", "prune")
@@ -26,8 +28,17 @@ for name in COMMANDS:
     app.command(name, **getattr(module, "SETTINGS", {}))(getattr(module, name))
 
 
+@without_collections()
+def _import_torch_quickly() -> None:
+    """A quarter of a short command's time would go on searching PyTorch's modules for garbage."""
+    importlib.import_module("torch")
+    gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit with its status. A refusal is one message, with no traceback."""
+    if arguments is None and len(sys.argv) > 2 and "--help" not in sys.argv:
+        _import_torch_quickly()
     with warnings.catch_warnings():
         warnings.simplefilter("always", CheckpointWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", error=True)

@@ -1,5 +1,6 @@
 """Files and folders on a mounted file system."""
 
+import ctypes
 import io
 import mmap
 import os
@@ -15,6 +16,9 @@ from shardbook.storage.sink import Sink
 T = TypeVar("T")
 
 _POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14
+_WRITE_BEHIND_BYTES = 16 << 20
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _MOST_OPEN_FILES = 128
 _open_descriptors: set[int] = set()
 
@@ -91,9 +95,14 @@ class LocalSink(Sink):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self._file = io.BufferedWriter(io.FileIO(path, "w"), 64 << 10)
+        self._unflushed = 0
 
     def _append(self, data: memoryview) -> None:
-        self._file.write(data)
+        self._unflushed += self._file.write(data)
+        if self._unflushed >= _WRITE_BEHIND_BYTES and _sync_file_range:
+            # Have the disk start now. Otherwise it idles until the final sync, and we idle after it.
+            _sync_file_range(self._file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+            self._unflushed = 0
 
     def _patch(self, offset: int, data: bytes) -> None:
         self._file.flush()
