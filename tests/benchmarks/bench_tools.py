@@ -90,6 +90,7 @@ def main():
         results = {}
         for name, (ours, read, written) in jobs.items():
             runs = []
+            raw(read, None)  # or whoever goes first would fill the page cache for the other
             for _ in range(arguments.rounds):
                 runs.append([])
                 for call in (ours, lambda read=read, written=written: measured(raw, read, written)[:1]):
