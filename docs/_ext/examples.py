@@ -168,7 +168,8 @@ class Console(Example):
             transcript += [f"$ {command}", *output.rstrip().splitlines()]
             if status:
                 transcript.append(f"[exit status {status}]")
-        return [code_block("\n".join(transcript), "transcript")]
+        has_table = any(re.search(r"\S  +\S.*  +\S", line) for line in transcript)
+        return [code_block("\n".join(transcript), "transcript", *["unwrapped"] * has_table)]
 
 
 class NotExecuted(SphinxDirective):

@@ -1,11 +1,14 @@
 """Additions to gallery pages: the ranks and backend that produced each one, and sharp figures that have alt text."""
 
+import ast
 import logging
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.logging import getLogger
 from sphinx_gallery.scrapers import matplotlib_scraper
@@ -69,10 +72,19 @@ def add_note(app: Sphinx, docname: str, source: list[str]) -> None:
         source[0] = source[0].replace(footer, f".. rst-class:: produced-by\n\n{note}\n\n{footer}", 1)
 
 
+def describe_thumbnails(app: Sphinx, doctree: nodes.document) -> None:
+    for image in doctree.findall(nodes.image):
+        if thumbnail := re.search(r"sphx_glr_(\w+)_thumb", image["uri"]):
+            script = next(app.srcdir.glob(f"gallery/**/{thumbnail[1]}.py"))
+            title = (ast.get_docstring(ast.parse(script.read_text())) or "").partition("\n")[0]
+            image["alt"] = f"The first figure of “{title}”"
+
+
 def setup(app: Sphinx) -> dict[str, Any]:
     launch_log = logging.getLogger("shardbook.launch")
     launch_log.setLevel(logging.INFO)
     launch_log.addHandler(launches)
     launch_log.propagate = False
     app.connect("source-read", add_note)
+    app.connect("doctree-read", describe_thumbnails)
     return {"parallel_read_safe": True, "parallel_write_safe": True}

@@ -244,7 +244,7 @@ def test_optimizer_and_extra_state_come_from_the_newest(tmp_path):
 def test_a_real_lightning_run(tmp_path):
     run = copy(stored(case("nemo", "ckpt_run")), tmp_path)
     report = shardbook.average(checkpoint_dir=run, name_prefix="megatron_gpt")
-    assert report.output == str(run / "megatron_gpt-averaged.ckpt")
+    assert report.output == str(run / "megatron_gpt-averaged")
     files = [each for each in (case("nemo", "ckpt_run") / "expected_by_file").iterdir() if "-last" not in each.name]
     states, found = [safetensors.torch.load_file(each) for each in files], read(report.output)
     for name, tensor in states[0].items():

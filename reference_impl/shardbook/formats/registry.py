@@ -91,5 +91,6 @@ def _explain(location: Location) -> CheckpointError:
         return CheckpointError(f"{location} is part of the {format} checkpoint {folder}. Give that folder instead.")
     if location.is_dir():
         found = f"it holds {some(location.names())}" if location.names() else "it is empty"
-        return CheckpointError(f"{location} is not a checkpoint in any known format: {found}.")
+        hint = " If it is a run's folder, `shardbook latest` finds its newest checkpoint." * bool(location.names())
+        return CheckpointError(f"{location} is not a checkpoint in any known format: {found}.{hint}")
     return CheckpointError(f"{location} is not a checkpoint in any known format: it starts with {head[:16]!r}.")

@@ -24,7 +24,6 @@ from shardbook.tools.run_folder import Entry, reason_to_set_aside, step_of, surv
 from shardbook.tools.scanning import Progress, count, meter, scan_bytes
 
 _FORMATS = ("torch_dist", "zarr", "nemo", "ckpt", "hf", "safetensors")
-_FILE_FORMATS = ("nemo", "ckpt", "safetensors")
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ def average(
         result = for_format(without_optimizer(result) if no_optimizer else result, to)
         if output is None:
             name = "-".join([str(name_prefix), *(["_".join(map(str, steps))] if steps else []), "averaged"])
-            output = locate(checkpoint_dir or ".") / (f"{name}.{to}" if to in _FILE_FORMATS else name)
+            output = locate(checkpoint_dir or ".") / name
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),
@@ -244,9 +243,8 @@ def _shares(oldest_first: list[int], weights: Sequence[float] | None, decay: flo
         raise CheckpointError(f"There are {count(len(oldest_first), 'input')} but {count(len(weights), 'weight')}.")
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise CheckpointError(f"Weights must be finite, not negative and not all zero, but are {list(weights)}.")
-    exponent = math.frexp(max(weights))[
-        1
-    ]  # scaling by a power of two is exact, and keeps huge weights from overflowing
+    # Scaling by a power of two is exact, and keeps huge weights from overflowing.
+    _, exponent = math.frexp(max(weights))
     return [math.ldexp(weight, -exponent) for weight in weights]
 
 
