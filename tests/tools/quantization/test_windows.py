@@ -81,7 +81,7 @@ def test_gpt2_style_files(read):
     [
         (" \n", {}, "holds no text"),
         (b"PK\x03\x04\x14\0\0\0", {}, "is not text"),
-        (gzip.compress(TEXT.encode()), {}, "unpacked if it is compressed"),
+        (gzip.compress(TEXT.encode(), mtime=0), {}, "unpacked if it is compressed"),
         ("café au lait".encode("latin-1"), {}, "UTF-8"),
         ('{"text": "a"}\n{"text": "b', {}, "Line 2 .* is not valid JSON"),
         ('{"prompt": "a"}\n{"prompt": "b"}', {}, "Line 1 .* has the keys prompt"),
