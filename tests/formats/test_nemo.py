@@ -235,7 +235,7 @@ def test_nemo2_by_its_root_its_weights_or_in_a_tar(tmp_path):
     ("data", "message"),
     [
         (TOKENIZER.read_bytes()[:20_000], "cut short"),
-        (gzip.compress(TOKENIZER.read_bytes())[:9_000], "cut short"),
+        (gzip.compress(TOKENIZER.read_bytes(), mtime=0)[:9_000], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
     ],
     ids=["tar", "gzip", "lfs"],
