@@ -1,10 +1,12 @@
 """Runs in a peer's environment: imports Megatron once, then forks fresh ranks for each job folder named on stdin."""
 
+import contextlib
 import gc
 import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -39,6 +41,7 @@ def run_job(folder, world_size):
     ranks = [fork.Process(target=run_rank, args=(folder, rank, world_size)) for rank in range(world_size)]
     for process in ranks:
         process.start()
+        os.setpgid(process.pid, process.pid)  # Megatron's saves start helpers, which must end with their rank
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         results, errors = (len(list(folder.glob(f"*.{kind}"))) for kind in ("result", "error"))
@@ -48,7 +51,8 @@ def run_job(folder, world_size):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         time.sleep(0.02)
     for process in ranks:
-        process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.join()
 
 
