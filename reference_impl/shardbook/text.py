@@ -26,6 +26,11 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
+def count(number: int, noun: str) -> str:
+    """``1 tensor``, ``2 tensors``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def format_table(rows: Iterable[Sequence[object]]) -> str:
     """Rows in aligned columns, with control characters spelled out."""
     cells = [[printable(cell) for cell in row] for row in rows]

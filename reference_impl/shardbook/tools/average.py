@@ -16,14 +16,12 @@ from shardbook.models.quantized import quantized_names
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.team import Team
 from shardbook.tensors import LazyTensor, dtype_name
-from shardbook.text import format_table, parse_size
+from shardbook.text import count, format_table, parse_size
 from shardbook.tools.alignment import weights_like, weights_of
-from shardbook.tools.mapping import for_format
+from shardbook.tools.mapping import TARGETS, for_format
 from shardbook.tools.mean import Mean
 from shardbook.tools.run_folder import Entry, reason_to_set_aside, step_of, survey
-from shardbook.tools.scanning import Progress, count, meter, scan_bytes
-
-_FORMATS = ("torch_dist", "zarr", "nemo", "ckpt", "hf", "safetensors")
+from shardbook.tools.scanning import Progress, meter, scan_bytes
 
 
 @dataclass(frozen=True)
@@ -103,8 +101,8 @@ def average(
         CheckpointError: If the inputs' names or shapes differ, or one is damaged, quantized or not finite.
     """
     team = team or Team()
-    if to is not None and to not in _FORMATS:
-        raise CheckpointError(f"Cannot write an average as {to!r}. Choose from {', '.join(_FORMATS)}.")
+    if to is not None and to not in TARGETS:
+        raise CheckpointError(f"Cannot write an average as {to!r}. Choose from {', '.join(TARGETS)}.")
     _check_selection(sources, output, checkpoint_dir, name_prefix, steps, last)
     with team.together():
         skipped: dict[str, str] = {}
@@ -250,7 +248,7 @@ def _shares(oldest_first: list[int], weights: Sequence[float] | None, decay: flo
 
 def _format_like(newest: Checkpoint) -> str:
     format = newest.details.get("backend", "") if newest.format in ("megatron_lm", "nemo2") else newest.format
-    return format if format in _FORMATS else "torch_dist"
+    return format if format in TARGETS else "torch_dist"
 
 
 def _is_real(tensor: LazyTensor) -> bool:

@@ -18,6 +18,7 @@ from shardbook.team import Team
 from shardbook.text import format_size, parse_size
 from shardbook.tools.locations import default_destination, exclusive
 from shardbook.tools.mapping import for_format
+from shardbook.tools.scanning import meter
 
 _DTYPES = {
     name: dtype
@@ -130,7 +131,7 @@ def convert(
         output = for_format(
             kept, to, tp=tp, pp=pp, config=config, tokenizer=tokenizer, dtype=cast, ledger=ledger, keep_layout=False
         )
-        options = replace(options, progress=_counting(progress, output.nbytes // team.size))
+        options = replace(options, progress=meter(progress, output.nbytes // team.size))
 
     rule, reused = None, False
     if dst is None:
@@ -165,18 +166,6 @@ def _parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
             "Fewer bits need scales: use `shardbook quantize`."
         )
     return _DTYPES.get(name)
-
-
-def _counting(progress: Callable[[int, int], None] | None, total: int) -> Callable[[int], None] | None:
-    done = 0
-
-    def advance(written: int) -> None:
-        nonlocal done
-        done += written
-        if progress:
-            progress(min(done, total), total)
-
-    return advance if progress else None
 
 
 def _name(src: PathLike) -> str:

@@ -24,9 +24,9 @@ from shardbook.storage.location import PathLike
 from shardbook.storage.unpickle import Placeholder
 from shardbook.team import Team
 from shardbook.tensors import LazyTensor, dtype_name, finish_checks
-from shardbook.text import format_table
+from shardbook.text import count, format_table
 from shardbook.tools.alignment import aligned, is_extra_state, layers_of
-from shardbook.tools.scanning import Progress, bits, count, first_where, for_each, meter, scan_bytes, widened
+from shardbook.tools.scanning import Progress, bits, first_where, for_each, meter, scan_bytes, widened
 
 _MOST_LINES = 20
 _SAMPLE_ELEMENTS = 64

@@ -21,7 +21,7 @@ from shardbook.geometry import Box, Shape
 from shardbook.models.optimizer import PER_WEIGHT_STATE, OptimizerFormat, is_optimizer_state, optimizer_format
 from shardbook.storage.location import PathLike
 from shardbook.tensors import LazyTensor, dtype_name
-from shardbook.text import format_size, format_table
+from shardbook.text import count, format_size, format_table
 
 _PICTURE_TYPES = (".png", ".svg", ".pdf")
 _MOST_DRAWN = 6
@@ -93,13 +93,13 @@ class Inspection:
             *(("problem", problem) for problem in self.problems),
         ]
         tables: list[list[Sequence[object]]] = [
-            [(_counted(len(self.tensors), "tensor"), "dtype", "shape", "size", "stored"), *self._tensor_rows()],
+            [(count(len(self.tensors), "tensor"), "dtype", "shape", "size", "stored"), *self._tensor_rows()],
             [
-                (_counted(len(self.objects), "object"), "shards"),
+                (count(len(self.objects), "object"), "shards"),
                 *_folded({n: (str(c),) for n, c in self.objects.items()}),
             ],
             [
-                (_counted(len(self.artifacts), "artifact"), "size"),
+                (count(len(self.artifacts), "artifact"), "size"),
                 *((n, format_size(c)) for n, c in self.artifacts.items()),
             ],
         ]
@@ -216,15 +216,15 @@ def _fold(names: list[str]) -> list[str]:
     """The one name for all of `names`, or the names as they are if a gap in their numbers would be hidden."""
     split = [_NUMBER.split(name) for name in names]
     parts: list[str] = []
-    count = 1
+    spanned = 1
     for column in map(set, zip(*split, strict=True)):
         if len(column) == 1:
             parts += column
         else:
             first, last = min(map(int, column)), max(map(int, column))
             parts.append(f"{{{first}..{last}}}")
-            count *= last + 1 - first
-    return ["".join(parts)] if count == len(names) else names
+            spanned *= last + 1 - first
+    return ["".join(parts)] if spanned == len(names) else names
 
 
 def _wrapped(facts: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
@@ -232,10 +232,6 @@ def _wrapped(facts: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     for label, text in facts:
         lines = textwrap.wrap(printable(text), _FACT_WIDTH, break_long_words=False, break_on_hyphens=False)
         yield from (("" if number else label, line) for number, line in enumerate(lines))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _shortened(text: str, most: int = _FACT_WIDTH) -> str:
@@ -263,9 +259,7 @@ def _plot(checkpoint: Checkpoint, summaries: list[TensorSummary], target: Path) 
     if not drawn:
         raise CheckpointError(f"{checkpoint.location} holds no tensor to draw.")
     layouts = [_layout(checkpoint.tensors[each.name], each) for each in drawn]
-    figure = draw(
-        *layouts, columns=2, title=f"{len(drawn)} of {_counted(len(checkpoint.tensors), 'tensor')}, as stored"
-    )
+    figure = draw(*layouts, columns=2, title=f"{len(drawn)} of {count(len(checkpoint.tensors), 'tensor')}, as stored")
     import matplotlib.pyplot as plt  # `draw` has checked that it is installed
 
     try:

@@ -14,9 +14,9 @@ from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions, write_fo
 from shardbook.storage.location import File, Location, PathLike, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.union import UnionLocation
-from shardbook.text import format_size, parse_size
+from shardbook.text import count, format_size, parse_size
 from shardbook.tools.run_folder import step_in_name
-from shardbook.tools.scanning import Progress, count, meter
+from shardbook.tools.scanning import Progress, meter
 from shardbook.tools.verify import Verification, verify
 
 

@@ -82,8 +82,3 @@ def widened(block: torch.Tensor) -> torch.Tensor:
     if block.is_complex():
         return block.to(torch.complex128)
     return block.float() if block.is_floating_point() and block.dtype.itemsize < 4 else block.double()
-
-
-def count(number: int, noun: str) -> str:
-    """``1 tensor``, ``2 tensors``."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

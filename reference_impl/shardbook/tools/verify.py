@@ -18,19 +18,9 @@ from shardbook.storage.output import Manifest
 from shardbook.storage.record import Record
 from shardbook.team import Team
 from shardbook.tensors import LazyTensor, Mosaic, records_of
-from shardbook.text import format_size
+from shardbook.text import count, format_size
 from shardbook.tools.file_checks import FileCheck, Hashed, Listing, foreign_classes
-from shardbook.tools.scanning import (
-    Progress,
-    bits,
-    count,
-    finite_and_zero,
-    first_where,
-    for_each,
-    meter,
-    scan_bytes,
-    widened,
-)
+from shardbook.tools.scanning import Progress, bits, finite_and_zero, first_where, for_each, meter, scan_bytes, widened
 
 _MOST_LINES = 20
 _LOST_WRITE = "A lost write looks like this."
