@@ -189,7 +189,7 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
 
 
 class FakeS3:
-    """The multipart calls, for one object."""
+    """The multipart calls, for one object. Like Cloudflare R2, it takes only parts of one size and a smaller last."""
 
     def __init__(self, failing_part=None, checks_conditions=True):
         self.parts, self.stored, self.aborted = {}, None, False
@@ -205,7 +205,10 @@ class FakeS3:
         elif operation == "put_object":
             self.stored = bytes(Body)
         elif operation == "complete_multipart_upload":
-            self.stored = b"".join(self.parts[part["ETag"]] for part in MultipartUpload["Parts"])
+            parts = [self.parts[part["ETag"]] for part in MultipartUpload["Parts"]]
+            if len(parts) > 10_000 or {len(part) for part in parts[:-1]} != {max(map(len, parts))}:
+                raise OSError("InvalidPart")
+            self.stored = b"".join(parts)
         self.aborted |= operation == "abort_multipart_upload"
         return {"UploadId": "id", "ETag": PartNumber}
 
@@ -222,7 +225,25 @@ def test_parts_make_up_the_file_wherever_headers_are_reserved(writes, checks_con
             sink.fill(offset, data)
     assert store.stored == b"".join(data for _, data in writes)
     assert sink.digest == Digest.of(store.stored)
-    assert {len(store.parts[number]) for number in sorted(store.parts)[:-1]} <= {16}
+
+
+@pytest.mark.parametrize(("expected", "size"), [(0, 16 * 2500), (400_000, 440_000)])
+def test_a_long_file_goes_in_equal_parts(monkeypatch, expected, size):
+    monkeypatch.setattr(upload, "PART_BYTES", 16)
+    data = random.Random(0).randbytes(size)
+    with upload.MultipartSink(store := FakeS3(), "b/k", "label", lambda: None) as sink:
+        sink.expected_bytes = expected
+        sink.write(data)
+    assert store.stored == data
+
+
+def test_a_file_that_outgrows_its_parts_is_refused(monkeypatch):
+    monkeypatch.setattr(upload, "PART_BYTES", 16)
+    with pytest.raises(CheckpointError, match="more than the 10,000 parts"):  # noqa: SIM117
+        with upload.MultipartSink(store := FakeS3(), "b/k", "label", lambda: None) as sink:
+            sink.write(bytes(160_000))
+            sink.write(b"!")
+    assert sink.position == 160_000 and store.aborted and store.stored is None
 
 
 def test_only_the_part_with_a_reserved_header_is_held_back(monkeypatch):

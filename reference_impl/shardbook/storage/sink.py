@@ -33,6 +33,8 @@ class Sink(ABC):
 
     #: How much to hash and then write at once; see `File.block_bytes`.
     block_bytes = 512 << 10
+    #: Roughly how large the file will be. Set it before writing, so that an upload can choose the size of its parts.
+    expected_bytes = 0
 
     def __init__(self, label: str) -> None:
         self.label = label

@@ -2,16 +2,22 @@
 
 import contextlib
 import errno
+import math
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from shardbook.errors import CheckpointError, printable
 from shardbook.storage.sink import Sink
+from shardbook.text import format_size
 
 PART_BYTES = 8 << 20
+_LARGEST_PART_BYTES = 4 << 30  # R2 allows a little under 5 GiB
+_MOST_PARTS = 10_000
+_ROOM_TO_GROW = 1.25  # the expected size leaves out headers and small files
 _PARTS_IN_FLIGHT = 3
 
 
@@ -80,6 +86,12 @@ class MultipartSink(Sink):
     def _call(self, operation: str, **arguments: Any) -> Any:
         return self._system.call_s3(operation, **self._object, **self._upload, **arguments)
 
+    @cached_property
+    def _part_bytes(self) -> int:
+        """Fixed at the first write, since Cloudflare R2 refuses parts of different sizes, apart from the last."""
+        needed = math.ceil(self.expected_bytes * _ROOM_TO_GROW / _MOST_PARTS)
+        return min(max(PART_BYTES, needed), _LARGEST_PART_BYTES)
+
     def reserve(self, length: int) -> int:
         self._reserved[self.position] = self.position + length
         return super().reserve(length)
@@ -87,11 +99,15 @@ class MultipartSink(Sink):
     def _append(self, data: memoryview) -> None:
         while data:
             offset, part = self._unsent[self._last]
-            # S3 allows 10,000 parts, so they grow with the file.
-            room = (PART_BYTES << self._last // 1000) - len(part)
+            room = self._part_bytes - len(part)
             if room:
                 part += data[:room]
                 data = data[room:]
+            elif self._last == _MOST_PARTS:
+                raise CheckpointError(
+                    f"Cannot write {self.label}: it needs more than the {_MOST_PARTS:,} parts that an upload may have, "
+                    f"at {format_size(self._part_bytes)} each. Write smaller files, or write to a disk and copy it."
+                )
             else:
                 self._last += 1
                 self._unsent[self._last] = (offset + len(part), bytearray())
