@@ -18,6 +18,10 @@ from shardbook.geometry import balance
 T = TypeVar("T")
 R = TypeVar("R")
 
+# How long a rank waits for the others to finish their work, which for one large file can take many hours.
+# A rank that dies is noticed at once all the same, because its connections close.
+_LONGEST_WAIT = datetime.timedelta(days=7)
+
 _last_plans: dict[Callable[..., Any], tuple[list[bytes], Sequence[Any]]] = {}
 _background_teams: "weakref.WeakKeyDictionary[Any, Team]" = weakref.WeakKeyDictionary()
 
@@ -165,6 +169,8 @@ class Team:
     def _longest(self, length: int) -> int:
         longest, options = torch.tensor([length], device=self._device), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        # Both halves of an exchange start here, so this is where ranks wait. On gloo, it overrides the group's timeout.
+        options.timeout = _LONGEST_WAIT
         self._run(self._group.allreduce, [longest], options)
         return int(longest)
 
