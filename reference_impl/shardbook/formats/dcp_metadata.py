@@ -26,6 +26,8 @@ TensorEntry = tuple[Shape, torch.dtype, list[Chunk]]
 
 _EXPECTED_NAMES = (
     "torch.distributed.checkpoint.",
+    "torch.distributed._shard.checkpoint.",  # the package's name in PyTorch 1.13
+    "torch.distributed._shard.sharded_tensor.metadata.",  # where the early versions kept TensorProperties
     "torch.Size",
     "torch.serialization._get_layout",
     "pathlib.",
