@@ -62,13 +62,23 @@ class Mean(LazyTensor):
             round_into(narrow[self.dtype], total.div_(math.fsum(self._weights)), term)
             # NaN and Inf survive any sum, so one look at the result serves for all the inputs.
             if not finite_and_zero(narrow[self.dtype])[0]:
-                raise self._refusal(block)
+                self._keep_shared_infinities(block, narrow[self.dtype])
             out[block.relative_to(box).slices].copy_(narrow[self.dtype])
 
-    def _refusal(self, block: Box) -> CheckpointError:
+    def _keep_shared_infinities(self, block: Box, mean: torch.Tensor) -> None:
+        """Where all the inputs hold the same infinity, as masks do, so does `mean`. Refuse any other NaN or Inf."""
+        first = self.sources[0].read_box(block)
+        shared = first.isinf()
+        for source in self.sources[1:]:
+            shared &= source.read_box(block) == first
+        if not (mean.isfinite() | shared).all():
+            raise self._refusal(block, shared)
+        mean[shared] = first[shared].to(self.dtype)  # an input with a weight of 0 has left NaN there
+
+    def _refusal(self, block: Box, shared: torch.Tensor) -> CheckpointError:
         finish_checks(self.sources)  # if a flipped bit is the cause, say so
         for source, label in zip(self.sources, self._labels, strict=True):
-            bad = ~source.read_box(block).isfinite()
+            bad = ~(source.read_box(block).isfinite() | shared)
             if bad.any():
                 return CheckpointError(
                     f"{self._name!r} in {label} holds NaN or Inf at index {first_where(bad, block.offset)}. "
