@@ -6,8 +6,8 @@ import itertools
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,13 @@ from shardbook.errors import CheckpointError, printable, some
 from shardbook.formats import registry
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
+from shardbook.models.buckets import bucket_padding
 from shardbook.models.megatron import respelled
 from shardbook.models.optimizer import is_optimizer_state, without_optimizer
 from shardbook.storage.location import PathLike
 from shardbook.storage.unpickle import Placeholder
 from shardbook.team import Team
-from shardbook.tensors import LazyTensor, dtype_name, finish_checks
+from shardbook.tensors import Computed, LazyTensor, dtype_name, finish_checks
 from shardbook.text import count, format_table
 from shardbook.tools.alignment import aligned, is_extra_state, layers_of
 from shardbook.tools.scanning import Progress, bits, first_where, for_each, meter, scan_bytes, widened
@@ -139,6 +140,7 @@ def diff(
     with team.together():
         opened = [without_optimizer(each) if no_optimizer else each for each in map(registry.open, (a, b))]
         ours, theirs, notes = aligned(opened[0], opened[1], config)
+        ours, theirs, may_hold_padding = _without_padding(ours, theirs)
         pairs = {
             name: (tensor, theirs.tensors[name]) for name, tensor in ours.tensors.items() if name in theirs.tensors
         }
@@ -155,6 +157,8 @@ def diff(
         changed = {name: change for name, change, _ in results if change}
         settled = set(names) - set(changed)
         moved = team.from_leader(lambda: _moved(ours.tensors, theirs.tensors, settled, block_bytes))
+    if doubtful := sorted(may_hold_padding & changed.keys()):
+        notes += (f"Some of what differs in {some(doubtful, 2)} may be padding between parameters.",)
     only_in_a, only_in_b = _missing(ours, theirs), _missing(theirs, ours)
     shapes = {name: (str(list(x.shape)), str(list(y.shape))) for name, (x, y) in pairs.items() if x.shape != y.shape}
     dtypes = {name: (dtype_name(x.dtype), dtype_name(y.dtype)) for name, (x, y) in pairs.items() if x.dtype != y.dtype}
@@ -175,6 +179,28 @@ def diff(
         moved=moved,
         notes=notes,
     )
+
+
+def _without_padding(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint, set[str]]:
+    """Both with zeros for the padding of their optimizer buckets, and the buckets in which more may remain."""
+    in_a, in_b = bucket_padding(a), bucket_padding(b)
+    shared = [name for name in in_a if name in in_b and a.tensors[name].shape == b.tensors[name].shape]
+    gaps = {name: {*in_a[name].certain, *in_b[name].certain} for name in shared}
+    a, b = (
+        replace(each, tensors={**each.tensors, **{name: _zeroed(each.tensors[name], gaps[name]) for name in shared}})
+        for each in (a, b)
+    )
+    return a, b, {name for name in shared if in_a[name].possible and in_b[name].possible}
+
+
+def _zeroed(tensor: LazyTensor, gaps: Collection[Box]) -> LazyTensor:
+    def read(box: Box) -> torch.Tensor:
+        values, start = tensor.read_box(box), box.offset[0]
+        for gap in gaps:
+            values[max(0, gap.offset[0] - start) : max(0, gap.offset[0] + gap.numel - start)] = 0
+        return values
+
+    return Computed(tensor.shape, tensor.dtype, read, [tensor]) if gaps else tensor
 
 
 def _compare(

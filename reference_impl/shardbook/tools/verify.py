@@ -13,12 +13,14 @@ from shardbook.errors import CheckpointError, DamagedCheckpointError, printable,
 from shardbook.formats import registry
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
+from shardbook.models.buckets import Padding, bucket_padding
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.output import Manifest
 from shardbook.storage.record import Record
 from shardbook.team import Team
 from shardbook.tensors import LazyTensor, Mosaic, records_of
 from shardbook.text import count, format_size
+from shardbook.tools.divergence import NonFinite, judge
 from shardbook.tools.file_checks import FileCheck, Hashed, Listing, foreign_classes
 from shardbook.tools.scanning import Progress, bits, finite_and_zero, first_where, for_each, meter, scan_bytes, widened
 
@@ -27,8 +29,6 @@ _LOST_WRITE = "A lost write looks like this."
 _FEWEST_SUSPICIOUS_ZEROS = 4
 # Adam's second moment is above zero wherever a gradient has ever been, and only embeddings leave rows without one.
 _NEVER_ZERO = re.compile(r"(?!.*(emb|wte|wpe|bucket_idx_)).*exp_avg_sq")
-# Megatron's gradient buckets have gaps between parameters, which it saves uninitialised.
-_MAY_HOLD_GARBAGE = re.compile(r"\.bucket_idx_\d+\.")
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class _Chunk(NamedTuple):
     name: str
     box: Box
     tensor: LazyTensor
+    padding: Padding
 
     def size(self) -> int:
         return self.tensor.nbytes
@@ -87,7 +88,8 @@ class _Findings:
     file_errors: dict[str, str] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
     zero_chunks: dict[tuple[str, Box], str] = field(default_factory=dict)
-    with_values: set[str] = field(default_factory=set)
+    non_finite: dict[tuple[str, Box], tuple[str, NonFinite]] = field(default_factory=dict)
+    with_values: set[str] = field(default_factory=set)  # tensors with a finite element that is not zero
     without_crc: set[tuple[str, str]] = field(default_factory=set)  # a tensor, and a file that holds some of it
     holding_tensors: set[str] = field(default_factory=set)
     checked_files: set[str] = field(default_factory=set)
@@ -187,9 +189,10 @@ def _verify(
 
 def _chunks(checkpoint: Checkpoint) -> Iterator[_Chunk]:
     """Each stored piece once, under the first of its names if it is tied."""
+    padding = bucket_padding(checkpoint)
     for name, tensor in {id(each[1]): each for each in reversed(list(checkpoint.tensors.items()))}.values():
         tiles = tensor.tiles if isinstance(tensor, Mosaic) else [(Box.whole(tensor.shape), tensor)]
-        yield from (_Chunk(name, box, piece) for box, piece in tiles if piece.numel)
+        yield from (_Chunk(name, box, piece, padding.get(name, Padding())) for box, piece in tiles if piece.numel)
 
 
 def _touch(chunk: _Chunk, found: _Findings) -> None:
@@ -198,28 +201,40 @@ def _touch(chunk: _Chunk, found: _Findings) -> None:
 
 
 def _scan(chunk: _Chunk, block_bytes: int, advance: Callable[[int], None], found: _Findings) -> None:
-    all_zero, first_bad, first_hole = True, None, None
-    never_zero = _NEVER_ZERO.match(chunk.name)
+    has_values, non_finite, first_hole = False, None, None
+    never_zero, may_be_padding = _NEVER_ZERO.match(chunk.name), chunk.box in chunk.padding.possible
     with found.noting_damage():
         for box, block in chunk.tensor.blocks(block_bytes):
-            finite, zero = finite_and_zero(block)
-            all_zero &= zero
-            if not finite and first_bad is None:
-                first_bad = first_where(~widened(block).isfinite(), box.shifted(chunk.box.offset).offset)
-            if never_zero and first_hole is None and bits(block).min() == 0:
-                first_hole = _first_run_of_zeros(block, box.shifted(chunk.box.offset))
             advance(block.nbytes)
-        if first_bad is not None:
-            message = f"{chunk.describe()} holds NaN or Inf, first at index {first_bad}."
-            if _MAY_HOLD_GARBAGE.search(chunk.name):
-                found.warnings.add(f"{message} That may be padding between parameters.")
-            else:
-                found.errors.add(message)
-        if not all_zero:
+            finite, zero = finite_and_zero(block)
+            place = box.shifted(chunk.box.offset)
+            if not finite and may_be_padding:
+                may_be_padding = bool(widened(block[chunk.padding.never_in(place)]).isfinite().all())
+            if finite:
+                has_values |= not zero
+            elif not (non_finite and non_finite.has_nan):  # one NaN settles it
+                values = widened(block)
+                is_finite = values.isfinite()
+                non_finite = non_finite or NonFinite(first_where(~is_finite, place.offset))
+                non_finite.add(values)
+                has_values |= bool((is_finite & (values != 0)).any())
+            if never_zero and first_hole is None and bits(block).min() == 0:
+                first_hole = _first_run_of_zeros(block, place)
+        if chunk.box in chunk.padding.certain:
+            return  # read only for its checksum
+        if has_values:
             found.with_values.add(chunk.name)
             if first_hole is not None:
                 found.warnings.add(f"{chunk.describe()} has a run of zeros from index {first_hole}. {_LOST_WRITE}")
-        elif chunk.tensor.dtype.is_floating_point and chunk.box.numel >= _FEWEST_SUSPICIOUS_ZEROS:
+        if may_be_padding:
+            if non_finite:
+                found.warnings.add(
+                    f"{chunk.describe()} holds NaN or Inf, first at index {non_finite.first}. "
+                    "That may be padding between parameters."
+                )
+        elif non_finite:
+            found.non_finite[chunk.name, chunk.box] = chunk.describe(), non_finite
+        elif not has_values and chunk.tensor.dtype.is_floating_point and chunk.box.numel >= _FEWEST_SUSPICIOUS_ZEROS:
             found.zero_chunks[chunk.name, chunk.box] = chunk.describe()
 
 
@@ -286,13 +301,16 @@ def _report(checkpoint: Checkpoint, listing: Listing, found: _Findings, quick: b
     # A damaged tensor also fails its file's checksum, which is no news.
     already_named = {error.partition(" is ")[0] for error in found.errors}
     errors = found.errors | {error for file, error in found.file_errors.items() if file not in already_named}
-    warnings = sorted(found.warnings) + [
+    diverged, unclear = _judge_non_finite(checkpoint, found)
+    errors |= diverged
+    warnings = sorted(found.warnings | unclear) + [
         f"The region {box} of {where} is all zeros, unlike the rest of the tensor. {_LOST_WRITE}"
         for (name, box), where in sorted(found.zero_chunks.items())
         if name in found.with_values
     ]
     # Biases and counters start at zero and may stay there, so only matrices are worth a word.
     blank = {name for name, _ in found.zero_chunks if name not in found.with_values and "bias" not in name}
+    blank -= {name for name, _ in found.non_finite}
     if blank := {name for name in blank if checkpoint.tensors[name].ndim > 1}:
         warnings.append(f"Nothing but zeros in {count(len(blank), 'tensor')}: {some(sorted(blank))}.")
     if found.foreign:
@@ -310,6 +328,22 @@ def _report(checkpoint: Checkpoint, listing: Listing, found: _Findings, quick: b
         tuple(unchecked),
         tuple(sorted(found.foreign)),
     )
+
+
+def _judge_non_finite(checkpoint: Checkpoint, found: _Findings) -> tuple[set[str], set[str]]:
+    """Errors and warnings. A tensor is judged whole, since one chunk of a mask may be all -inf."""
+    by_tensor: dict[str, list[tuple[str, NonFinite]]] = {}
+    for (name, _), finding in sorted(found.non_finite.items()):
+        by_tensor.setdefault(name, []).append(finding)
+    errors, warnings = set(), set()
+    for name, chunks in by_tensor.items():
+        verdict = judge(name, checkpoint.tensors[name].numel, [each for _, each in chunks], name in found.with_values)
+        if verdict == "diverged":
+            errors |= {f"{where} holds NaN or Inf, first at index {each.first}." for where, each in chunks}
+        elif verdict == "unclear":
+            where, each = chunks[0]
+            warnings.add(f"{where} holds Inf, first at index {each.first}. That is fine unless this tensor is trained.")
+    return errors, warnings
 
 
 def _unchecked(listing: Listing, found: _Findings) -> list[str]:
