@@ -18,7 +18,7 @@ from shardbook.geometry import balance
 T = TypeVar("T")
 R = TypeVar("R")
 
-# How long a rank waits for the others to finish their work, which for one large file can take many hours.
+# How long a tool's rank waits for the others to finish their work, which for one large file can take many hours.
 # A rank that dies is noticed at once all the same, because its connections close.
 _LONGEST_WAIT = datetime.timedelta(days=7)
 
@@ -44,8 +44,8 @@ class Team:
     # Rank 0 leads. Every method is built on `exchange`, and a failure travels in place of a report. So wherever one
     # rank fails inside `together`, the others learn of it at their next step: all raise, and none waits for ever.
 
-    def __init__(self, group: Any = None, device: str = "cpu") -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: Any = None, device: str = "cpu", timeout: datetime.timedelta | None = None) -> None:
+        self._group, self._device, self._timeout = group, device, timeout
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
 
@@ -56,6 +56,10 @@ class Team:
             return cls()
         group = dist.group.WORLD if group is None else group
         return cls(group, "cuda" if dist.get_backend(group) == "nccl" else "cpu")
+
+    def for_long_jobs(self) -> "Team":
+        """The same ranks, waiting for one another past their group's timeout, as a tool's idle ranks must."""
+        return Team(self._group, self._device, _LONGEST_WAIT)
 
     def for_background(self) -> "Team":
         """The same ranks on a connection of their own. Collective.
@@ -169,8 +173,8 @@ class Team:
     def _longest(self, length: int) -> int:
         longest, options = torch.tensor([length], device=self._device), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-        # Both halves of an exchange start here, so this is where ranks wait. On gloo, it overrides the group's timeout.
-        options.timeout = _LONGEST_WAIT
+        if self._timeout:  # both halves of an exchange start here, so this is where ranks wait
+            options.timeout = self._timeout
         self._run(self._group.allreduce, [longest], options)
         return int(longest)
 

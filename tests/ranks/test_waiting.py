@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 import torch.distributed as dist
 
 import shardbook
@@ -57,3 +58,16 @@ def test_a_rank_that_dies_is_noticed_at_once(tmp_path):
         leader.kill()
         leader.wait()
     assert "Lost contact with another rank" in survivor.stderr
+
+
+def test_a_collective_step_keeps_the_timeout_of_its_group():
+    def wait_for_a_rank_that_never_comes():
+        team, said = Team.current(impatient_group()), None
+        if team.leads:
+            with pytest.raises(shardbook.CheckpointError) as caught:
+                team.from_leader(lambda: None)
+            said = str(caught.value)
+        dist.barrier()
+        return said
+
+    assert "Lost contact" in shardbook.launch(wait_for_a_rank_that_never_comes, 2, timeout=60)[0]

@@ -100,7 +100,7 @@ def average(
     Raises:
         CheckpointError: If the inputs' names or shapes differ, or one is damaged, quantized or not finite.
     """
-    team = team or Team()
+    team = (team or Team()).for_long_jobs()
     if to is not None and to not in TARGETS:
         raise CheckpointError(f"Cannot write an average as {to!r}. Choose from {', '.join(TARGETS)}.")
     _check_selection(sources, output, checkpoint_dir, name_prefix, steps, last)

@@ -109,7 +109,7 @@ def convert(
     Raises:
         CheckpointError: If the source is damaged, or the target cannot express it.
     """
-    team, ledger = team or Team(), Ledger()
+    team, ledger = (team or Team()).for_long_jobs(), Ledger()
     with team.together():
         if max_shard_size is not None and to != "hf":
             raise CheckpointError(f"--max-shard-size applies only to --to hf, not to --to {to}.")

@@ -136,7 +136,7 @@ def diff(
     """
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CheckpointError(f"Tolerances must be finite and not negative, but atol is {atol} and rtol is {rtol}.")
-    team, block_bytes = team or Team(), scan_bytes(max_memory)
+    team, block_bytes = (team or Team()).for_long_jobs(), scan_bytes(max_memory)
     with team.together():
         opened = [without_optimizer(each) if no_optimizer else each for each in map(registry.open, (a, b))]
         ours, theirs, notes = aligned(opened[0], opened[1], config)

@@ -133,7 +133,7 @@ def verify(
     Raises:
         CheckpointError: If `path` is not a checkpoint, or cannot be read for a reason other than damage.
     """
-    team = team or Team()
+    team = (team or Team()).for_long_jobs()
     try:
         with team.together():
             checkpoint = path if isinstance(path, Checkpoint) else _open_what_remains(path)
