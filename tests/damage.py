@@ -10,7 +10,9 @@ import torch
 from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.cli.main import main
 from shardbook.formats import registry
+from shardbook.formats.destination import Destination
 from shardbook.formats.writing import WriteOptions
+from shardbook.storage.location import locate
 from shardbook.tensors import in_memory
 
 THOROUGH = bool(os.environ.get("SHARDBOOK_THOROUGH"))
@@ -25,6 +27,12 @@ def write(path, tensors, format="torch_dist", objects=None, overwrite=False, **f
     named = {name: lazy[id(tensor)] for name, tensor in tensors.items()}
     registry.write(Checkpoint(format, named, objects=Objects(objects), **fields), path, format, WriteOptions(overwrite))
     return path
+
+
+def begin_write(path, overwrite=False):
+    """A save to `path` that is under way."""
+    nothing = Checkpoint("torch_dist", {})
+    return Destination(locate(path), nothing, WriteOptions(overwrite), registry.FORMATS).stage("metadata.json")
 
 
 def weights(seed=0, dtype=torch.float32):

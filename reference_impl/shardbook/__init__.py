@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from shardbook.tools.join import join
     from shardbook.tools.locations import default_checkpoint_dir
     from shardbook.tools.perplexity import perplexity
+    from shardbook.tools.pruning import prune
     from shardbook.tools.quantize import quantize
-    from shardbook.tools.runs import latest, prune
+    from shardbook.tools.runs import latest
     from shardbook.tools.verify import verify
     from shardbook.training.layer_drop import ProgressiveLayerDrop
 
@@ -54,7 +55,7 @@ _HOMES = {
     "launch": "ranks.launcher",
     "open": "formats.registry",
     "perplexity": "tools.perplexity",
-    "prune": "tools.runs",
+    "prune": "tools.pruning",
     "quantize": "tools.quantize",
     "verify": "tools.verify",
 }

@@ -1,6 +1,6 @@
 """What every format is read into, and written from."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -68,6 +68,8 @@ class Checkpoint:
     notes: dict[str, Any] = field(default_factory=dict)
     #: What is wrong but does not stop the tensors being read, such as a missing artifact.
     problems: tuple[str, ...] = ()
+    #: Files of its own, by relative name, whose content is in none of the fields above.
+    unread: Sequence[str] = ()
     #: `common` and the file it came from. While `common` is that same object, writers copy the file.
     saved_common: tuple[dict[Any, Any], File] | None = None
 

@@ -17,6 +17,14 @@ class DamagedCheckpointError(CheckpointError):
     remains: Any = None
 
 
+class ChangedError(CheckpointError):
+    """Another job replaced or removed the checkpoint during a read. Nothing need be wrong with it."""
+
+    @classmethod
+    def of(cls, subject: object) -> "ChangedError":
+        return cls(f"{subject} changed after the checkpoint was opened. Open it again.")
+
+
 class CheckpointWarning(UserWarning):
     """The job goes on, but its result may not be what the caller expects."""
 

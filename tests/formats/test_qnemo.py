@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import shardbook
 from corpus import case, cases, same_bits
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
-from shardbook.formats import qnemo
+from shardbook.formats import qnemo, registry
 from shardbook.formats.writing import WriteOptions
 from shardbook.models.codes import pack_int4, unpack_int4
 
@@ -66,7 +66,7 @@ def test_corpus_dequantizes_to_the_expected_weights(folder, tmp_path):
 @every_case
 def test_rewriting_gives_modelopts_own_rank_files(folder, tmp_path):
     original = unpacked(checkpoint_of(folder), tmp_path / "original")
-    qnemo.write(shardbook.open(original), tmp_path / "ours", WriteOptions())
+    registry.write(shardbook.open(original), tmp_path / "ours", "qnemo", WriteOptions())
     for file in original.glob("rank*"):
         theirs, ours = load_file(file), load_file(tmp_path / "ours" / file.name)
         assert ours.keys() == theirs.keys()
@@ -83,7 +83,9 @@ def test_default_dtype_is_the_configs(tmp_path):
 @pytest.mark.parametrize(("folder", "tp", "pp"), [(AWQ, 1, 2), (FP8, 1, 1), (FP8, 4, 1), (FP8, 4, 2)])
 @pytest.mark.parametrize("compress", [False, True])
 def test_every_layout_holds_the_same_tensors(folder, tp, pp, compress, tmp_path):
-    qnemo.write(shardbook.open(checkpoint_of(folder)), tmp_path / "new", WriteOptions(tp=tp, pp=pp, compress=compress))
+    registry.write(
+        shardbook.open(checkpoint_of(folder)), tmp_path / "new", "qnemo", WriteOptions(tp=tp, pp=pp, compress=compress)
+    )
     old, new = shardbook.open(checkpoint_of(folder)), shardbook.open(tmp_path / "new")
     assert new.details["layout"] == f"TP{tp} x PP{pp}"
     assert new.tensors.keys() == old.tensors.keys()

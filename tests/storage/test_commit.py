@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardbook
+from damage import begin_write
 from shardbook.checkpoint import Checkpoint
 from shardbook.formats import registry
 from shardbook.formats.writing import WriteOptions
@@ -11,7 +12,6 @@ from shardbook.storage import commit
 from shardbook.storage.location import locate
 from shardbook.storage.output import Manifest
 from shardbook.storage.sink import Digest
-from shardbook.team import Team
 from shardbook.tensors import in_memory
 
 
@@ -38,9 +38,9 @@ def test_two_renames_stand_in_for_an_exchange_and_readers_see_through_them(tmp_p
 
 def test_debris_is_cleared_and_a_live_writer_is_not(tmp_path):
     (tmp_path / ".c.0123abcd.staging").mkdir()
-    live = commit.Stage(tmp_path / "c", Team(), overwrite=False)
+    live = begin_write(tmp_path / "c")
     write(tmp_path / "c", 1)
-    assert sorted(os.listdir(tmp_path)) == [live.output.location.name, "c"]
+    assert sorted(os.listdir(tmp_path)) == [live.output.location.parent.name, "c"]
     with pytest.raises(shardbook.CheckpointError, match="already exists"):
         live.commit()
 

@@ -7,10 +7,8 @@ import torch
 
 import shardbook
 from corpus import case
-from damage import command, copy, cut, find, flip, snapshot, stored, weights, write
+from damage import begin_write, command, copy, cut, find, flip, snapshot, stored, weights, write
 from shardbook import CheckpointError
-from shardbook.storage.commit import Stage
-from shardbook.team import Team
 from shardbook.tools.run_folder import TRACKER, step_in_name
 
 
@@ -164,7 +162,7 @@ def test_deepspeed_runs(tmp_path):
 def test_keep_one_spares_the_whole_checkpoint_while_its_successor_is_written(tmp_path):
     run_of(tmp_path, "step_500", "step_1000")
     (tmp_path / "step_1000" / "metadata.json").unlink()
-    ours = Stage(tmp_path / "step_1500", Team(), overwrite=False)
+    ours = begin_write(tmp_path / "step_1500")
     before = names_in(tmp_path)
     assert shardbook.prune(tmp_path, keep=1).removed == ()
     assert names_in(tmp_path) == before and len(before) == 3
@@ -189,7 +187,7 @@ def test_prune_leaves_what_it_does_not_own(tmp_path):
     (run / "best").symlink_to("step_2")
     (run / "step_8").mkdir()
     (run / "step_8" / "notes.txt").write_text("mine")
-    overwriting = Stage(run / "step_3", Team(), overwrite=True)
+    overwriting = begin_write(run / "step_3", overwrite=True)
     (run / "step_4" / "metadata.json").unlink()
     before = names_in(run)
     assert shardbook.prune(run, keep=1).removed == ("step_1",)

@@ -15,7 +15,7 @@ from shardbook.errors import printable
 FINDING, BAD_INPUT, NONE_USABLE = 1, 2, 3
 
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint that is there. Other files stay.")]
 MaxMemory = Annotated[str, typer.Option(metavar="SIZE", help="The most memory to use for tensor data.")]
 
 

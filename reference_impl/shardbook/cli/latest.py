@@ -13,7 +13,7 @@ Quick = Annotated[bool, typer.Option("--quick", help="Trust a checkpoint whose f
 def latest(directory: RunFolder, quick: Quick = False, as_json: Json = False) -> None:
     """Print the path of the newest checkpoint that is safe to resume from.
 
-    Exits with 1 if there is no checkpoint yet, and with 3 if there are some but none is usable.
+    Exits with 1 if nothing in the folder looks like a save, and with 3 if something does but none is usable.
     """
     from shardbook.tools.runs import NoUsableCheckpointError, latest
 

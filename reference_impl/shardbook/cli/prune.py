@@ -15,7 +15,7 @@ def prune(
     quick: Quick = False,
     as_json: Json = False,
 ) -> None:
-    """Remove a run's old checkpoints, but never the last good one, one being written, or anything unknown."""
-    from shardbook.tools.runs import prune
+    """Remove a run's old saves, but never the last good one, the best, one being written, or anything unknown."""
+    from shardbook.tools.pruning import prune
 
     show(prune(directory, keep=keep, dry_run=dry_run, quick=quick), as_json)

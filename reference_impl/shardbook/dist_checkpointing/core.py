@@ -2,15 +2,15 @@
 
 from shardbook.errors import CheckpointError
 from shardbook.formats.megatron_folder import MARKER, CheckpointingConfig, read_config
-from shardbook.storage.local import see_through_overwrite
 from shardbook.storage.location import PathLike, locate
+from shardbook.storage.reading import settled
 
 CheckpointingException = CheckpointError
 
 
 def maybe_load_config(checkpoint_dir: PathLike) -> CheckpointingConfig | None:
     """The backends that wrote a checkpoint, or None if the folder holds no complete one."""
-    return read_config(see_through_overwrite(locate(checkpoint_dir)))
+    return read_config(settled(locate(checkpoint_dir)))
 
 
 def save_config(config: CheckpointingConfig, checkpoint_dir: PathLike) -> None:

@@ -5,9 +5,9 @@ from pathlib import PosixPath
 from typing import TypeVar
 
 from shardbook.formats.megatron_folder import Shards
-from shardbook.storage.local import see_through_overwrite
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.output import Output
+from shardbook.storage.reading import settled
 
 _Shards = TypeVar("_Shards", bound=Shards)
 
@@ -25,7 +25,7 @@ class Job:
     @classmethod
     def of(cls, checkpoint_dir: PathLike) -> "Job":
         """The job that `checkpoint_dir` belongs to, or a new one for a strategy that is called directly."""
-        return getattr(checkpoint_dir, "job", None) or cls(see_through_overwrite(locate(checkpoint_dir)))
+        return getattr(checkpoint_dir, "job", None) or cls(settled(locate(checkpoint_dir)))
 
     @property
     def folder(self) -> "_JobPath":

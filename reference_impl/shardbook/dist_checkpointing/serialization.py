@@ -1,9 +1,11 @@
 """The entry points: save, load, and ask what a checkpoint holds."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardbook.checkpoint import Checkpoint
 from shardbook.collector import without_collections
 from shardbook.dist_checkpointing.core import maybe_load_config
 from shardbook.dist_checkpointing.dict_utils import Path, nested_values
@@ -21,12 +23,23 @@ from shardbook.dist_checkpointing.strategies.base import (
     StrategyAction,
     get_default_strategy,
 )
-from shardbook.dist_checkpointing.validation import StrictHandling, compare_keys, parse_strict_flag, validate_access
-from shardbook.errors import CheckpointError, warn
+from shardbook.dist_checkpointing.validation import (
+    StrictHandling,
+    compare_keys,
+    parse_strict_flag,
+    require_loadable,
+    require_one_version,
+    validate_access,
+)
+from shardbook.errors import CheckpointError, DamagedCheckpointError, warn
 from shardbook.formats import torch_dist, zarr
-from shardbook.formats.megatron_folder import MARKER, CheckpointingConfig, unfinished
+from shardbook.formats.destination import Destination
+from shardbook.formats.megatron_folder import MARKER, CheckpointingConfig
+from shardbook.formats.registry import FORMATS
+from shardbook.formats.writing import WriteOptions
 from shardbook.storage.commit import Stage
-from shardbook.storage.location import PathLike
+from shardbook.storage.location import PathLike, locate
+from shardbook.storage.reading import unchanged
 from shardbook.team import Team
 
 Backend = tuple[str, int]
@@ -62,8 +75,8 @@ def save(
         async_sharded_save: Copy the shards to host memory, and return a request that does the rest.
         preprocess_common_before_consistancy_check: Accepted as in Megatron 0.12, and not called: ranks' common
             states are not compared.
-        overwrite: Replace the checkpoint that is there, and all else in its folder. Until the new one is
-            complete, the old one stays.
+        overwrite: Replace the checkpoint that is there. Until the new one is complete, the old one stays. Other
+            files in the folder are never touched.
         content_metadata: Stored in the common state under that name.
 
     Returns:
@@ -79,10 +92,12 @@ def save(
             if async_sharded_save and not isinstance(sharded, AsyncSaveShardedStrategy):
                 raise CheckpointError(f"{sharded} cannot save asynchronously.")
             parts = Parts(sharded_state_dict, team)
+            require_loadable(parts.shards.values())
             if validate_access_integrity:
                 validate_access(parts.shards.values(), team)
 
-            stage = Stage(checkpoint_dir, team, overwrite=overwrite, share_folder=True)
+            options, nothing = WriteOptions(overwrite, team=team), Checkpoint(sharded.backend, {})
+            stage = Destination(locate(checkpoint_dir), nothing, options, FORMATS, share_folder=True).stage(MARKER)
             folder = Job(stage.output.location, stage.output).folder
             config = CheckpointingConfig(sharded.backend, sharded.version, common.backend, common.version)
             stage.output.write_marker(MARKER, config.encode())
@@ -182,8 +197,9 @@ def load(
         The state dict or, if `strict` starts with ``return``, ``(state_dict, missing_keys, unexpected_keys)``.
     """
     team = Team.current()
-    with team.together():
+    with team.together(), unchanged(Job.of(checkpoint_dir).location) as location:
         strict = parse_strict_flag(strict)
+        require_one_version(location, team)
         job, sharded, common = _open(checkpoint_dir, sharded_strategy, common_strategy, verify_integrity)
         common_state = common.load_common(job.folder)
         parts = Parts(sharded_state_dict, team)
@@ -206,6 +222,12 @@ def load(
     return (state_dict, missing, unexpected) if strict.value.startswith("return") else state_dict
 
 
+@contextlib.contextmanager
+def _reading(checkpoint_dir: PathLike, sharded: Any = None, common: Any = None) -> Iterator[tuple[Job, Any, Any]]:
+    with unchanged(Job.of(checkpoint_dir).location):
+        yield _open(checkpoint_dir, sharded, common)
+
+
 def _open(
     checkpoint_dir: PathLike, sharded: Any = None, common: Any = None, verify: bool = True
 ) -> tuple[Job, Any, Any]:
@@ -217,8 +239,8 @@ def _open(
     if config is None and torch_dist.detect(job.location):
         job.shards(torch_dist.TorchDistShards)  # plain DCP has no metadata.json; this raises if it should have one
         config = CheckpointingConfig("torch_dist")
-    if config is None and zarr.detect(job.location):
-        raise unfinished(job.location)
+    if config is None and (found := zarr.detect(job.location)):
+        raise DamagedCheckpointError(found.reason)
     if config is None:
         raise CheckpointError(
             f"{job.location} is not a distributed checkpoint: it has no {MARKER}. `shardbook inspect` says what it is."
@@ -243,8 +265,8 @@ def _list_shards(job: Job, sharded: Any, common: Any) -> ShardedStateDict:
 
 def load_common_state_dict(checkpoint_dir: PathLike) -> StateDict:
     """The state that is not sharded, such as the arguments and the step. Not collective."""
-    job, _, common = _open(checkpoint_dir)
-    state = common.load_common(job.folder)
+    with _reading(checkpoint_dir) as (job, _, common):
+        state = common.load_common(job.folder)
     warn_of_placeholders(state)
     return state
 
@@ -254,8 +276,8 @@ def load_content_metadata(
 ) -> dict[str, Any] | None:
     """What was given to :func:`save` as `content_metadata`, or None. Not collective."""
     if preloaded_state_dict is None:
-        job, _, common = _open(checkpoint_dir or "")
-        preloaded_state_dict = common.load_common(job.folder)
+        with _reading(checkpoint_dir or "") as (job, _, common):
+            preloaded_state_dict = common.load_common(job.folder)
     return preloaded_state_dict.get("content_metadata")
 
 
@@ -263,8 +285,8 @@ def load_tensors_metadata(
     checkpoint_dir: PathLike, sharded_strategy: LoadShardedStrategy | None = None
 ) -> ShardedStateDict:
     """By checkpoint key, a :class:`ShardedTensor` with no data that spans each stored tensor. Not collective."""
-    job, sharded, _ = _open(checkpoint_dir, sharded_strategy)
-    return sharded.load_tensors_metadata(job.folder)
+    with _reading(checkpoint_dir, sharded_strategy) as (job, sharded, _):
+        return sharded.load_tensors_metadata(job.folder)
 
 
 def load_sharded_metadata(
@@ -273,12 +295,13 @@ def load_sharded_metadata(
     common_strategy: LoadCommonStrategy | None = None,
 ) -> ShardedStateDict:
     """As :func:`load_tensors_metadata`, with an empty :class:`ShardedObject` for each stored one. Not collective."""
-    return _list_shards(*_open(checkpoint_dir, sharded_strategy, common_strategy))
+    with _reading(checkpoint_dir, sharded_strategy, common_strategy) as opened:
+        return _list_shards(*opened)
 
 
 def load_plain_tensors(checkpoint_dir: PathLike) -> StateDict:
     """Every tensor whole, by checkpoint key, beside the common state. Collective."""
-    with Team.current().together():
+    with Team.current().together(), unchanged(Job.of(checkpoint_dir).location):
         return load(load_tensors_metadata(checkpoint_dir), checkpoint_dir, validate_access_integrity=False)
 
 

@@ -1,4 +1,4 @@
-"""Checks that need every rank: do the shards cover each tensor, and do the keys match the checkpoint's?"""
+"""The checks of a collective save or load: coverage, keys, limits, and that all ranks read one checkpoint."""
 
 import enum
 import logging
@@ -6,11 +6,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, is_main_replica
-from shardbook.errors import CheckpointError, some
+from shardbook.errors import ChangedError, CheckpointError, some
+from shardbook.formats.megatron_folder import COMMON
+from shardbook.formats.torch_dist import COMMON_OBJECT, INDEX
 from shardbook.geometry import Box, Shape, find_flaw
+from shardbook.storage.local import LocalLocation
+from shardbook.storage.location import Location
+from shardbook.storage.output import MANIFEST
+from shardbook.storage.sink import Digest
 from shardbook.team import Team
+from shardbook.tensors import checked_shape
 
 logger = logging.getLogger(__name__)
+
+_END_BYTES = 4096
 
 #: For each key, global shape and dtype on one rank, the boxes of its main replicas.
 Claims = dict[tuple[str, Shape, object], list[Box]]
@@ -117,3 +126,43 @@ def _check_cover(key: str, shape: Shape, held: list[tuple[int, Any]]) -> None:
 def validate_access(shards: Iterable[ShardedTensor | ShardedObject], team: Team) -> None:
     """Run `check_claims` on everybody's shards, unless they are the ones it passed last time. Collective."""
     team.plan(claims_of(shards), check_claims)
+
+
+def require_loadable(shards: Iterable[ShardedTensor | ShardedObject]) -> None:
+    """Refuse to save a shard that ``load`` would refuse, or not find."""
+    shapes = {}
+    for shard in shards:
+        if not isinstance(shard.key, str):
+            raise CheckpointError(f"A shard's key must be text, not {shard.key!r}.")
+        if isinstance(shard, ShardedTensor):
+            shapes[tuple(shard.global_shape)] = shard.key
+        elif shard.unique_key == COMMON_OBJECT:
+            raise CheckpointError(f"{COMMON_OBJECT!r} is where Megatron keeps the common state. Choose another key.")
+    for shape, key in shapes.items():
+        try:
+            checked_shape(map(int, shape), repr(key))
+        except CheckpointError as error:
+            raise CheckpointError(f"Nothing was saved, since it could not be loaded again: {error}") from error
+
+
+def require_one_version(folder: Location, team: Team) -> None:
+    """Refuse if an overwrite fell between the moments at which two ranks opened `folder`. Collective."""
+    if team.size == 1:
+        return
+    # By content, since each node may have its own copy. The ends of these files hold checksums, or a save's own id.
+    digests = []
+    for name in (MANIFEST, INDEX, COMMON) if isinstance(folder, LocalLocation) else ():
+        if (folder / name).is_file():
+            file = (folder / name).file()
+            digests.append(Digest.of(file.head(_END_BYTES) + file.read_bytes(max(0, file.size - _END_BYTES))))
+    team.agree((str(folder), digests), _compare_versions)
+
+
+def _compare_versions(reports: list[tuple[str, list[Digest]]]) -> None:
+    first: dict[str, tuple[int, list[Digest]]] = {}
+    for rank, (folder, digests) in enumerate(reports):
+        if digests and first.setdefault(folder, (rank, digests))[1] != digests:
+            raise ChangedError(
+                f"Ranks {first[folder][0]} and {rank} found different checkpoints at {folder}. "
+                "It was replaced while they were opening it, or their nodes have different copies."
+            )

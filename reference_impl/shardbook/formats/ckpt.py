@@ -11,11 +11,13 @@ import torch
 from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.errors import CheckpointError, some
 from shardbook.formats import moments, rank_files, state_dicts
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, WHOLE, Format, Found
 from shardbook.formats.hyper_parameters import as_hyper_parameters, model_config
 from shardbook.formats.torch_load import is_torch_file, torch_load
 from shardbook.formats.torch_save import torch_save
-from shardbook.formats.writing import WriteOptions, write_file
-from shardbook.storage.location import Location, PathLike
+from shardbook.formats.writing import WriteOptions
+from shardbook.storage.location import Location
 from shardbook.storage.unpickle import Placeholder, levels
 from shardbook.tensors import LazyTensor
 
@@ -26,8 +28,8 @@ _NOTES, _OBJECTS = "shardbook_notes", "sharded_objects"
 _VERSION_WITHOUT_LOOPS = "1.5.0"
 
 
-def detect(location: Location) -> bool:
-    return location.is_file() and is_torch_file(location.file())
+def detect(location: Location) -> Found:
+    return WHOLE if location.is_file() and is_torch_file(location.file()) else NONE
 
 
 def read(location: Location) -> Checkpoint:
@@ -131,7 +133,7 @@ def _read_rank_files(location: Location, config: dict[str, Any]) -> Checkpoint:
     return replace(_assemble(entries, first), details=details, problems=tuple(merger.problems))
 
 
-def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
     """Write one file that Lightning loads, and resumes from if `checkpoint` has optimizer state."""
     named = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(moments.PREFIX)}
     weights = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in named}
@@ -155,7 +157,7 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
     # A distributed checkpoint keeps the entries that are not tensors in its common state.
     state["state_dict"] = state_dicts.as_state_dict(entries | state.get("state_dict", {}), checkpoint.common)
     state |= {_NOTES: json.dumps(checkpoint.notes), **({_OBJECTS: sharded} if sharded else {})}
-    write_file(checkpoint, target, options, lambda sink: torch_save(state, sink, options.block_bytes, options.progress))
+    destination.write_file(lambda sink: torch_save(state, sink, options.block_bytes, options.progress))
 
 
 def _optimizer_states(checkpoint: Checkpoint, weights: Mapping[str, Any], named: Mapping[str, Any]) -> list[Any]:
@@ -196,3 +198,6 @@ def _numbered(groups: list[dict[str, Any]], named: Mapping[str, Any], step: int)
         numbered.append({**group, "params": list(range(count, count + len(group["params"])))})
         count += len(group["params"])
     return {"state": state, "param_groups": numbered}
+
+
+FORMAT = Format("ckpt", detect, read, write)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import pickle
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,8 @@ class Metadata:
     attributes: set[str] = field(default_factory=set)
     #: Classes and functions that no known writer puts there.
     foreign: list[str] = field(default_factory=list)
+    #: The keys of which several ranks saved the same part, each with an index of its own.
+    repeated: list[str] = field(default_factory=list)
 
 
 @without_collections()
@@ -84,6 +86,28 @@ def decode(data: bytes, source: object) -> Metadata:
             if key in metadata.tensors and "nd_reformulated_orig_global_shape" in extra:
                 metadata.unflattened_shapes[key] = checked_shape(extra["nd_reformulated_orig_global_shape"], key)
         return metadata
+
+
+def merged(indexes: Sequence[Metadata], source: object) -> Metadata:
+    """One index from those that each rank wrote of its own items, as with ``use_collectives=False``."""
+    whole, seen, repeated = Metadata(), set(), set()
+    for index in indexes:
+        for key, (shape, dtype, chunks) in index.tensors.items():
+            known = whole.tensors.setdefault(key, (shape, dtype, []))
+            if known[:2] != (shape, dtype):
+                raise CheckpointError(f"The ranks of {source} each saved a different tensor as {key!r}.")
+            for box, span in chunks:
+                if (key, box) in seen:
+                    repeated.add(key)
+                else:
+                    seen.add((key, box))
+                    known[2].append((box, span))
+        repeated |= whole.objects.keys() & index.objects.keys()
+        whole.objects = index.objects | whole.objects
+        whole.attributes |= index.attributes
+        whole.foreign = sorted({*whole.foreign, *index.foreign})
+    whole.repeated = sorted(repeated)
+    return whole
 
 
 # Encoding spells out the pickle's instructions. That is many times faster than pickling PyTorch's own classes,

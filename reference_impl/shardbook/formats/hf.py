@@ -1,17 +1,21 @@
 """A Hugging Face model folder: config.json, weights in one file or in indexed shards, and the tokenizer's files."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, printable, some
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, WHOLE, Format, Found, State, matching, unfinished
 from shardbook.formats.safetensors import read_tensors, write_tensors
 from shardbook.formats.torch_load import torch_load
-from shardbook.formats.writing import WriteOptions, write_folder
-from shardbook.storage.location import File, Location, PathLike, locate
+from shardbook.formats.writing import WriteOptions
+from shardbook.storage.location import File, Location, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.tensors import LazyTensor, records_of
 
@@ -20,26 +24,51 @@ DEFAULT_SHARD_SIZE = 5 * 10**9
 #: Where the weights may be, in the order in which transformers looks.
 _ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
+_WEIGHTS = (*map(re.escape, _ENTRY_POINTS), _SHARD.pattern)
 _ARTIFACTS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*")
+#: What transformers saves with a model besides its config and weights.
+COMPANIONS = (
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json",
+    r"(generation|processor|preprocessor|video_preprocessor)_config\.json",
+    r"(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja",
+    r"additional_chat_templates/.*\.jinja",
+)
 _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(?:@(\S+))?", re.ASCII)
 _FILE_SUFFIXES = (".nemo", ".qnemo", ".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".json", ".tar", ".gz", ".distcp")
 
 
-def detect(location: Location) -> bool:
-    return (
-        location.is_dir()
-        and any(name in _ENTRY_POINTS or _SHARD.fullmatch(name) for name in location.names())
-        and ((location / CONFIG).is_file() or (location / MANIFEST).is_file() or (location / INDEX).is_file())
-    )
+def detect(location: Location) -> Found:
+    names = location.names() if location.is_dir() else []
+    has_entry = any(name in _ENTRY_POINTS for name in names)
+    if not (has_entry or any(map(_SHARD.fullmatch, names))):
+        reason = f"{location} has a model's {CONFIG}, but none of {some(_ENTRY_POINTS)}."
+        return Found(State.PART, reason) if CONFIG in names and "model_type" in _settings(location, CONFIG) else NONE
+    if not {CONFIG, MANIFEST, INDEX}.intersection(names):
+        return NONE
+    if not has_entry:
+        return unfinished(f"{location} has shards but no {INDEX}. Its download or its save was cut off.")
+    if CONFIG not in names and MANIFEST in names:
+        return unfinished(f"{location} has no {CONFIG}, which is written last: its save was cut off.")
+    return WHOLE
+
+
+def _settings(folder: Location, name: str) -> dict[str, Any]:
+    with contextlib.suppress(CheckpointError):
+        return (folder / name).file().read_json()
+    return {}
+
+
+def _named_files(folder: Location) -> Iterator[str]:
+    """The shards that an index lists, and the modules that the config of a model with its own code names."""
+    for index in (name for name in _ENTRY_POINTS if name.endswith(".json")):
+        if isinstance(shards := _settings(folder, index).get("weight_map"), dict):
+            yield from filter(re.compile(r"[\w-][\w.-]*\.(safetensors|bin)").fullmatch, map(str, shards.values()))
+    yield from (f"{name}.py" for name in re.findall(r"'(\w+)\.\w+'", str(_settings(folder, CONFIG).get("auto_map"))))
 
 
 def read(location: Location) -> Checkpoint:
     names, manifest = location.names(), Manifest.read(location)
-    entry = next((name for name in _ENTRY_POINTS if name in names), None)
-    if entry is None:
-        raise DamagedCheckpointError(f"{location} has shards but no {INDEX}. Its download or its save was cut off.")
-    if CONFIG not in names and MANIFEST in names:
-        raise DamagedCheckpointError(f"{location} has no {CONFIG}, which is written last: its save was cut off.")
+    entry = next(name for name in _ENTRY_POINTS if name in names)
     promised: dict[str, str] = {}
     if entry.endswith(".json"):
         with parsing(location / entry, "an index of shards"):
@@ -69,6 +98,7 @@ def read(location: Location) -> Checkpoint:
         details=details,
         notes=manifest.notes,
         problems=() if CONFIG in names else (f"{location} has no {CONFIG}.",),
+        unread=[name for name in matching(location, _WEIGHTS) if name not in (entry, *shards)],
     )
 
 
@@ -111,7 +141,7 @@ def from_hub(name: str) -> Location | None:
             raise CheckpointError(
                 f"{name} does not exist, and could not be fetched from the Hugging Face hub: {cause}"
             ) from error
-        if detect(folder):
+        if detect(folder) == WHOLE:
             break
     return folder
 
@@ -141,12 +171,13 @@ def _read_back(file: File, written: Mapping[str, LazyTensor]) -> None:
         record.finish()
 
 
-def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
     shards = _shards(checkpoint.tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
 
     def fill(output: Output) -> None:
-        for name in options.team.share(list(shards), lambda name: sum(each.nbytes for each in shards[name].values())):
-            with output.create(name) as sink:
+        sizes = {name: sum(each.nbytes for each in tensors.values()) for name, tensors in shards.items()}
+        for name in options.team.share(list(shards), sizes.__getitem__):
+            with output.create(name, sizes[name]) as sink:
                 write_tensors(sink, shards[name], options)
             _read_back((output.location / name).file(), shards[name])
         if not options.team.leads:
@@ -159,8 +190,11 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
                 output.copy(name, file)
         output.write_marker(CONFIG, _json(checkpoint.config))
 
-    write_folder(checkpoint, target, options, fill)
+    destination.write_folder(fill, CONFIG)
 
 
 def _json(value: Mapping[str, object]) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True, default=str) + "\n").encode()
+
+
+FORMAT = Format("hf", detect, read, write, CONFIG, (re.escape(CONFIG), *_WEIGHTS), _named_files, COMPANIONS)

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -11,6 +11,7 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, Objects, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
+from shardbook.formats.format import Found, matching, unfinished
 from shardbook.formats.hyper_parameters import model_config
 from shardbook.formats.state_dicts import recorded_step
 from shardbook.formats.torch_load import torch_load
@@ -24,6 +25,9 @@ from shardbook.tensors import LazyTensor, Mosaic
 MARKER, COMMON = "metadata.json", "common.pt"
 #: A folder that Megatron does not look in, for the model's config and tokenizer.
 _EXTRAS = "shardbook.extras"
+#: Patterns of the files that both backends own.
+SHARED_PATTERNS = (r"common\.pt", r"integrity\.json", r"shardbook\.extras/**")
+OBJECT_FILE = r"shard_[\d.]*_[\d.]*\.pt"
 _CHUNK_BYTES = 64 << 20
 
 
@@ -55,11 +59,27 @@ def read_config(folder: Location) -> CheckpointingConfig | None:
     return config
 
 
-def unfinished(folder: Location) -> DamagedCheckpointError:
-    return DamagedCheckpointError(
+def recorded_backend(folder: Location) -> str | None:
+    """The backend that ``metadata.json`` names: an empty name if the file is corrupt, and None if it is not there."""
+    try:
+        config = read_config(folder)
+        return config.sharded_backend if config else None
+    except DamagedCheckpointError:
+        return ""
+
+
+def without_marker(folder: Location) -> Found:
+    return unfinished(
         f"{folder} is an unfinished distributed checkpoint: {MARKER}, which is written last, is missing. "
         "Use an earlier checkpoint. If each node kept its own shards, collect them with `shardbook join`."
     )
+
+
+def shared_files(folder: Location) -> Iterator[str]:
+    """The marker, unless that is somebody else's file of the same name, and the objects that have a file each."""
+    if recorded_backend(folder) is not None:
+        yield MARKER
+    yield from matching(folder, [f".+/{OBJECT_FILE}"])
 
 
 class Piece(NamedTuple):

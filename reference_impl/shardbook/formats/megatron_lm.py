@@ -8,13 +8,16 @@ from typing import Any
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import DamagedCheckpointError
 from shardbook.formats import rank_files, state_dicts
-from shardbook.formats.nemo import read_sharded
+from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfinished
+from shardbook.formats.nemo import detect_sharded, read_sharded
 from shardbook.formats.torch_load import torch_load
 from shardbook.storage.location import Location
+from shardbook.storage.output import MANIFEST
 from shardbook.tensors import LazyTensor
 
 TRACKER, RANK_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
 _ITERATION = re.compile(r"iter_(\d+)|release")
+_MODEL_FILES, _OPTIMIZER_FILES = r"mp_rank_[\d_]+/model_optim_rng\.pt", r"mp_rank_[\d_]+/distrib_optim\.pt"
 _PER_RANK_STATE = re.compile(r"model\d*|optimizer|rng_state|.*_rng_state|rng_tracker_states|rerun_state_machine")
 
 
@@ -23,18 +26,29 @@ def _first_rank_file(folder: Location) -> Location | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def detect(location: Location) -> bool:
+def _is_run(folder: Location) -> bool:
+    """Whether the folder stands for the iteration that its tracker names, and is no checkpoint itself."""
+    return (folder / TRACKER).is_file() and not (folder / MANIFEST).is_file()
+
+
+def detect(location: Location) -> Found:
     if not location.is_dir():
-        return False
-    in_run = _ITERATION.fullmatch(location.name) and (location.parent / TRACKER).is_file()
-    return bool(in_run) or (location / TRACKER).is_file() or _first_rank_file(location) is not None
+        return NONE
+    if _is_run(location):
+        return WHOLE
+    has_tracker = bool(_ITERATION.fullmatch(location.name)) and (location.parent / TRACKER).is_file()
+    if _first_rank_file(location) is not None:
+        return WHOLE
+    if has_tracker and rank_files.rank_folders(location):
+        return unfinished(f"The rank folders of {location} have no {RANK_FILE}.")
+    return detect_sharded(location) if has_tracker else NONE
 
 
 def read(location: Location) -> Checkpoint:
-    folder = _tracked_iteration(location) if (location / TRACKER).is_file() else location
+    folder = _tracked_iteration(location) if _is_run(location) else location
+    if (found := detect(folder)).reason:
+        raise DamagedCheckpointError(found.reason)
     first = _first_rank_file(folder)
-    if first is None and rank_files.rank_folders(folder):
-        raise DamagedCheckpointError(f"The rank folders of {folder} have no {RANK_FILE}.")
     checkpoint = read_sharded(folder) if first is None else _read_rank_files(folder, first)
     named = _ITERATION.fullmatch(folder.name)
     step = int(named[1]) if checkpoint.step is None and named and named[1] else checkpoint.step
@@ -89,6 +103,7 @@ def _read_rank_files(folder: Location, first: Location) -> Checkpoint:
         step=state_dicts.recorded_step(common),
         details=details,
         problems=tuple(merger.problems),
+        unread=list(matching(folder, [_OPTIMIZER_FILES])),
     )
 
 
@@ -111,3 +126,9 @@ def _head_by_head(fused: LazyTensor, parts: int, head_size: int, version: float)
     stored, order = ((parts, heads, head_size), (1, 0, 2)) if version == 0 else ((heads, head_size, parts), (0, 2, 1))
     columns = fused.numel // fused.shape[0]
     return fused.reshape((*stored, columns)).permute(*order, 3).reshape(fused.shape)
+
+
+# An iteration that is a distributed checkpoint owns what its backend says, and a run's folder owns nothing.
+FORMAT = Format(
+    "megatron_lm", detect, read, owns=(_MODEL_FILES, _OPTIMIZER_FILES), pieces=(_MODEL_FILES, _OPTIMIZER_FILES)
+)

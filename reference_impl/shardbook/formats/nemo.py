@@ -10,13 +10,16 @@ from typing import Any
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
 from shardbook.formats import rank_files, state_dicts, torch_dist, zarr
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, WHOLE, Format, Found, candidates, unfinished
 from shardbook.formats.rank_files import Layout
 from shardbook.formats.torch_load import torch_load
 from shardbook.formats.torch_save import torch_save
-from shardbook.formats.writing import WriteOptions, write_file
+from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml, yaml_bytes
-from shardbook.storage.location import File, Location, MemoryFile, PathLike, locate
+from shardbook.storage.location import File, Location, MemoryFile
 from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.reading import unchanged
 from shardbook.storage.sink import Sink
 from shardbook.storage.tar import TarLocation, as_folder, tar_output
 from shardbook.team import Team
@@ -47,8 +50,11 @@ def _top(location: Location) -> Location | None:
     return enclosed[0] if len(enclosed) == 1 else None
 
 
-def detect(location: Location) -> bool:
-    return _top(location) is not None
+def detect(location: Location) -> Found:
+    folder = _top(location)
+    if folder is None:
+        return NONE
+    return WHOLE if any(map(_is_weights, folder.names())) else unfinished(f"{folder / WEIGHTS_FILE} is missing.")
 
 
 def read(location: Location) -> Checkpoint:
@@ -87,12 +93,30 @@ def read(location: Location) -> Checkpoint:
     )
 
 
+def _backend(folder: Location) -> tuple[Format | None, Found]:
+    return next(candidates(folder, (zarr.FORMAT, torch_dist.FORMAT)), (None, NONE))
+
+
+def detect_sharded(folder: Location) -> Found:
+    """How much there is of the distributed checkpoint that a container should hold in `folder`."""
+    return _backend(folder)[1] or unfinished(
+        f"{folder} should hold a distributed checkpoint, but has no metadata.json."
+    )
+
+
+def sharded_files(container: Location, name: str) -> list[str]:
+    """The files of the distributed checkpoint in a container's folder `name`."""
+    backend, _ = _backend(container / name)
+    return [f"{name}/{each}" for each in backend.files(container / name)] if backend else []
+
+
 def read_sharded(folder: Location) -> Checkpoint:
     """The distributed checkpoint that a container holds in `folder`, of either backend."""
-    backend = next((module for module in (zarr, torch_dist) if module.detect(folder)), None)
-    if backend is None:
-        raise DamagedCheckpointError(f"{folder} should hold a distributed checkpoint, but has no metadata.json.")
-    weights: Checkpoint = backend.read(folder)
+    with unchanged(folder) as folder:
+        backend, found = _backend(folder)
+        if backend is None or found != WHOLE:
+            raise DamagedCheckpointError(detect_sharded(folder).reason)
+        weights = backend.read(folder)
     return replace(weights, details={"weights": "sharded", "backend": weights.format, **weights.details})
 
 
@@ -138,7 +162,7 @@ def _broken_references(config: dict[str, Any], artifacts: Mapping[str, File]) ->
     ]
 
 
-def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
     """Pack a plain tar. The weights keep their source's arrangement unless `options` ask for per-rank files."""
     if reserved := [name for name in checkpoint.artifacts if name in (CONFIG, MANIFEST) or _is_weights(name)]:
         raise CheckpointError(f"An artifact cannot be named {some(reserved)}: a .nemo uses that name itself.")
@@ -150,7 +174,7 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
     states = {} if sharded else _regular_files(checkpoint, config, options)
 
     def fill(sink: Sink) -> None:
-        with tar_output(sink, locate(target), checkpoint.notes, options.compress) as output:
+        with tar_output(sink, destination.target, checkpoint.notes, options.compress) as output:
             for name, file in checkpoint.artifacts.items():
                 output.copy(name, file)
             output.write_bytes(CONFIG, yaml_bytes(config))
@@ -160,7 +184,7 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
                 with output.create(name) as member:
                     torch_save(state, member, options.block_bytes, options.progress)
 
-    write_file(checkpoint, target, options, fill)
+    destination.write_file(fill)
 
 
 def _write_sharded(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
@@ -188,3 +212,16 @@ def _regular_files(checkpoint: Checkpoint, config: dict[str, Any], options: Writ
         return {WEIGHTS_FILE: state_dicts.as_state_dict(entries, checkpoint.common)}
     states = rank_files.split(entries, layout, config)
     return {f"{layout.nemo_folder(rank)}/{WEIGHTS_FILE}": state for rank, state in states.items()}
+
+
+_WEIGHTS_FILES = (re.escape(WEIGHTS_FILE), f"({rank_files.RANK_FOLDER.pattern})/{re.escape(WEIGHTS_FILE)}")
+FORMAT = Format(
+    "nemo",
+    detect,
+    read,
+    write,
+    CONFIG,
+    owns=(re.escape(CONFIG), WEIGHTS_FOLDER, *_WEIGHTS_FILES, _PACKED_NAME.pattern),
+    also_owns=lambda folder: sharded_files(folder, WEIGHTS_FOLDER),
+    pieces=_WEIGHTS_FILES,
+)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.errors import DamagedCheckpointError
-from shardbook.formats.nemo import files_under, read_sharded
+from shardbook.formats.format import NONE, Format, Found, unfinished
+from shardbook.formats.nemo import detect_sharded, files_under, read_sharded, sharded_files
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.storage.location import Location
 from shardbook.storage.tar import as_folder
@@ -17,14 +17,17 @@ def _root(location: Location) -> Location | None:
     return folder
 
 
-def detect(location: Location) -> bool:
-    return _root(location) is not None
+def detect(location: Location) -> Found:
+    root = _root(location)
+    if root is None:
+        return NONE
+    if not (root / "weights").is_dir():
+        return unfinished(f"{root} has the context/ of a NeMo 2 checkpoint, but no weights/ folder.")
+    return detect_sharded(root / "weights")
 
 
 def read(location: Location) -> Checkpoint:
     root = _root(location) or location
-    if not (root / "weights").is_dir():
-        raise DamagedCheckpointError(f"{root} has the context/ of a NeMo 2 checkpoint, but no weights/ folder.")
     weights = read_sharded(root / "weights")
     artifacts = files_under(root / "context")
     details = dict(weights.details)
@@ -38,3 +41,13 @@ def read(location: Location) -> Checkpoint:
         location=location if location.is_file() else root,
         details=details,
     )
+
+
+FORMAT = Format(
+    "nemo2",
+    detect,
+    read,
+    owns=("context/**", r"weights/adapter_metadata\.json"),
+    also_owns=lambda folder: sharded_files(folder, "weights"),
+    pieces=(r"weights/common\.pt|.*\.distcp",),
+)

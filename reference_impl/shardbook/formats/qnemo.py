@@ -9,13 +9,16 @@ import torch
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
+from shardbook.formats import hf
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, WHOLE, Format, Found, unfinished
 from shardbook.formats.safetensors import read_tensors, write_tensors
-from shardbook.formats.writing import WriteOptions, write_file, write_folder
+from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.geometry import Box
 from shardbook.models import tensorrt_llm as trt
 from shardbook.models.codes import dequantize
-from shardbook.storage.location import File, Location, MemoryFile, PathLike, locate
+from shardbook.storage.location import File, Location, MemoryFile
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.sink import Sink
 from shardbook.storage.tar import as_folder, tar_output
@@ -27,10 +30,12 @@ TOKENIZER_FILES = {"model": "tokenizer.model", "vocab_file": "vocab.json", "merg
 _RANK_FILE = re.compile(r"rank\d+\.safetensors")
 
 
-def detect(location: Location) -> bool:
+def detect(location: Location) -> Found:
     folder = as_folder(location)
     names = folder.names() if folder is not None else []
-    return any(map(_RANK_FILE.fullmatch, names)) or {CONFIG, TOKENIZER_CONFIG} <= set(names)
+    if not any(map(_RANK_FILE.fullmatch, names)):
+        return unfinished(f"{folder}/{_rank_file(0)} is missing.") if {CONFIG, TOKENIZER_CONFIG} <= set(names) else NONE
+    return WHOLE if CONFIG in names else unfinished(f"{folder}/{CONFIG} is missing.")
 
 
 def read(location: Location) -> Checkpoint:
@@ -161,14 +166,14 @@ def _piece(tensor: LazyTensor, entry: trt.Entry, rank: int, tp: int) -> LazyTens
     return concatenate(parts, entry.axis)
 
 
-def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
     """Write quantized tensors, at the layout of their config unless `options` gives another."""
     if checkpoint.format != "qnemo":
         raise CheckpointError("A .qnemo holds quantized weights. Make one with `shardbook quantize`.")
     model = trt.Model.of(checkpoint.config)
     model = dataclasses.replace(model, tp=options.tp or model.tp, pp=options.pp or model.pp)
     if flaw := model.layout_flaw():
-        raise CheckpointError(f"Cannot write {target}: {flaw}.")
+        raise CheckpointError(f"Cannot write {destination.target}: {flaw}.")
     mapping = {"world_size": model.tp * model.pp, "tp_size": model.tp, "pp_size": model.pp}
     config = json.dumps({**checkpoint.config, "mapping": mapping}, indent=4).encode()
 
@@ -179,7 +184,7 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
             for name, local_name, entry in model.stage_entries(stage, checkpoint.tensors, local=False)
             if name in checkpoint.tensors or not entry.optional
         }
-        with output.create(_rank_file(rank)) as sink:
+        with output.create(_rank_file(rank), sum(piece.nbytes for piece in pieces.values())) as sink:
             write_tensors(sink, pieces, options)
 
     def fill(output: Output) -> None:
@@ -192,13 +197,13 @@ def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> No
             output.write_marker(CONFIG, config)
 
     def fill_archive(sink: Sink) -> None:
-        with tar_output(sink, locate(target), checkpoint.notes, compress=True) as output:
+        with tar_output(sink, destination.target, checkpoint.notes, compress=True) as output:
             fill(output)
 
     if options.compress:
-        write_file(checkpoint, target, options, fill_archive)
+        destination.write_file(fill_archive)
     else:
-        write_folder(checkpoint, target, options, fill)
+        destination.write_folder(fill, CONFIG)
 
 
 def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Checkpoint:
@@ -243,3 +248,14 @@ def _layer_weights(
                 if tensor is not None:
                     yield f"{projection}.{suffix}", tensor.narrow(0, start, section.length).to(dtype)
             start += section.length
+
+
+FORMAT = Format(
+    "qnemo",
+    detect,
+    read,
+    write,
+    CONFIG,
+    owns=(re.escape(CONFIG), _RANK_FILE.pattern),
+    companions=(re.escape(TOKENIZER_CONFIG), r"tokenizer\.(vocab|merge)_file", *hf.COMPANIONS),
+)

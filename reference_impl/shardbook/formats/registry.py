@@ -1,29 +1,32 @@
-"""Find a checkpoint's format from its content."""
+"""The list of formats, and the ways in: say what is at a location, open it, or write one."""
 
-import importlib
-from types import ModuleType
+from collections.abc import Sequence
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.collector import without_collections
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, some
+from shardbook.formats import ckpt, hf, megatron_lm, nemo, nemo2, qnemo, safetensors, torch_dist, zarr, zero
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, Format, Found, State, candidates, part_of
 from shardbook.formats.writing import WriteOptions
-from shardbook.storage.local import LocalLocation, see_through_overwrite
+from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike, locate
+from shardbook.storage.reading import settled, unchanged
 
-#: Modules with ``detect(location)`` and ``read(location)``, asked in this order: containers before their contents.
-READERS = ("zero", "qnemo", "nemo", "nemo2", "megatron_lm", "zarr", "torch_dist", "hf", "safetensors", "ckpt")
-#: Modules with ``write(checkpoint, target, options)``.
-WRITERS = ("torch_dist", "zarr", "nemo", "ckpt", "hf", "safetensors", "qnemo")
-
-
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"shardbook.formats.{name}")
+#: Asked in this order: containers before their contents.
+FORMATS = tuple(
+    module.FORMAT for module in (zero, qnemo, nemo, nemo2, megatron_lm, zarr, torch_dist, hf, safetensors, ckpt)
+)
 
 
-def detect(location: Location) -> ModuleType | None:
-    """The module that reads `location`, if there is one."""
-    with parsing(location, "a checkpoint"):
-        return next((module for module in map(_module, READERS) if module.detect(location)), None)
+def identify(location: Location, formats: Sequence[Format] = FORMATS) -> tuple[Format | None, Found]:
+    """The format of what is at `location`, and how much of a checkpoint that is."""
+    return next(candidates(location, formats), (None, NONE))
+
+
+def own_files(folder: Location, formats: Sequence[Format] = FORMATS) -> list[str]:
+    """The relative names of the files that belong to the checkpoint in `folder`."""
+    return next((files for format, _ in candidates(folder, formats) if (files := format.files(folder))), [])
 
 
 @without_collections()
@@ -36,48 +39,53 @@ def open(path: PathLike) -> Checkpoint:
     Raises:
         CheckpointError: If there is no whole checkpoint at `path`. The message says what is there.
     """
-    location = see_through_overwrite(locate(path))
+    location = settled(locate(path))
     if not location.exists():
-        downloaded = (
-            _module("hf").from_hub(path) if isinstance(path, str) and isinstance(location, LocalLocation) else None
-        )
+        downloaded = hf.from_hub(path) if isinstance(path, str) and isinstance(location, LocalLocation) else None
         if downloaded is None:
             raise CheckpointError(f"{location} does not exist.")
         location = downloaded
-    reader = detect(location)
-    if reader is None or _is_one_part(location):
-        raise _explain(location)
-    with parsing(location, f"a {reader.__name__.rpartition('.')[2]} checkpoint"):
-        checkpoint: Checkpoint = reader.read(location)
-    return checkpoint
+    return read(location)
 
 
-def write(checkpoint: Checkpoint, target: PathLike, format: str, options: WriteOptions | None = None) -> None:
-    """Stream `checkpoint` out under the names it has. The result is whole or absent."""
-    if format not in WRITERS:
-        raise CheckpointError(f"Cannot write the format {format!r}. Choose from {', '.join(WRITERS)}.")
-    _module(format).write(checkpoint, target, options or WriteOptions())
+def read(location: Location, formats: Sequence[Format] = FORMATS) -> Checkpoint:
+    """The checkpoint at `location`, in the first of `formats` that fits."""
+    with unchanged(location) as location:
+        format, found = identify(location, formats)
+        if format is None:
+            raise _explain(location)
+        if found.state is not State.WHOLE:
+            raise (CheckpointError if found.state is State.PART else DamagedCheckpointError)(found.reason)
+        with parsing(location, f"a {format.name} checkpoint"):
+            return format.read(location)
 
 
-def _is_one_part(location: Location) -> bool:
-    """Whether this is a file that would open by itself, but is only a piece of a checkpoint."""
-    name = location.name
-    if not location.is_file():
-        return False
-    by_name = name == "common.pt" or name.endswith((".distcp", "_model_states.pt", "_optim_states.pt"))
-    by_folder = location.parent.name.startswith(("mp_rank_", "tp_rank_")) and not name.endswith(".ckpt")
-    return (by_name or by_folder or name == "model_weights.ckpt") and _enclosing(location) is not None
+def write(checkpoint: Checkpoint, target: PathLike, format: str, options: WriteOptions | None = None) -> Sequence[str]:
+    """Stream `checkpoint` out under the names it has. The result is whole or absent.
+
+    Returns the artifacts that were left out, because files of somebody else's already have their names.
+    """
+    writers = {each.name: each.write for each in FORMATS if each.write}
+    if format not in writers:
+        raise CheckpointError(f"Cannot write the format {format!r}. Choose from {', '.join(writers)}.")
+    options = options or WriteOptions()
+    destination = Destination(locate(target), checkpoint, options, FORMATS)
+    writers[format](checkpoint, destination, options)
+    return destination.skipped
 
 
-def _enclosing(location: Location) -> tuple[Location, str] | None:
+def _enclosing(location: Location) -> Found:
+    """Whether `location` is among the files of a checkpoint one or two folders up."""
+    folder, name = location, ""
     for _ in range(2):
-        location = location.parent
+        folder, name = folder.parent, f"{folder.name}/{name}"
         try:
-            if reader := detect(location):
-                return location, reader.__name__.rpartition(".")[2]
+            for format, _ in candidates(folder, FORMATS):
+                if any(f"{each}/".startswith(name) for each in format.files(folder)):
+                    return part_of(location, format, folder)
         except CheckpointError:
-            return None
-    return None
+            break
+    return NONE
 
 
 def _explain(location: Location) -> CheckpointError:
@@ -87,8 +95,7 @@ def _explain(location: Location) -> CheckpointError:
         if not head:
             return DamagedCheckpointError(f"{location} is empty: its download or its save was cut off.")
     if enclosing := _enclosing(location):
-        folder, format = enclosing
-        return CheckpointError(f"{location} is part of the {format} checkpoint {folder}. Give that folder instead.")
+        return CheckpointError(enclosing.reason)
     if location.is_dir():
         found = f"it holds {some(location.names())}" if location.names() else "it is empty"
         hint = " If it is a run's folder, `shardbook latest` finds its newest checkpoint." * bool(location.names())

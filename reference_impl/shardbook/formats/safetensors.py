@@ -9,9 +9,11 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, WHOLE, Format, Found
 from shardbook.formats.torch_save import write_tensor
-from shardbook.formats.writing import WriteOptions, write_file
-from shardbook.storage.location import File, Location, PathLike
+from shardbook.formats.writing import WriteOptions
+from shardbook.storage.location import File, Location
 from shardbook.storage.record import Record
 from shardbook.storage.sink import Digest, Sink
 from shardbook.tensors import LazyTensor, StoredTensor, checked_shape, dtype_name
@@ -40,8 +42,8 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _TENSOR_CRCS, _HEADER_CRC, _NOTES = "shardbook.crc32", "shardbook.header_crc32", "shardbook.notes"
 
 
-def detect(location: Location) -> bool:
-    return location.is_file() and location.file().head(10)[8:] in (b'{"', b"{}", b"{ ", b"{\n")
+def detect(location: Location) -> Found:
+    return WHOLE if location.is_file() and location.file().head(10)[8:] in (b'{"', b"{}", b"{ ", b"{\n") else NONE
 
 
 def read(location: Location) -> Checkpoint:
@@ -93,10 +95,8 @@ def _header_start(crc: str) -> bytes:
     return f'{{"__metadata__": {{"{_HEADER_CRC}":"{crc}",'.encode()
 
 
-def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
-    write_file(
-        checkpoint, target, options, lambda sink: write_tensors(sink, checkpoint.tensors, options, checkpoint.notes)
-    )
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
+    destination.write_file(lambda sink: write_tensors(sink, checkpoint.tensors, options, checkpoint.notes))
 
 
 def write_tensors(
@@ -128,3 +128,6 @@ def write_tensors(
     sink.fill(
         room, header([write_tensor(sink, tensors[name], options.block_bytes, options.progress) for name in names])
     )
+
+
+FORMAT = Format("safetensors", detect, read, write)

@@ -9,49 +9,70 @@ from typing import Any
 
 import torch
 
+from shardbook import limits
 from shardbook.checkpoint import Checkpoint, SavedObject
-from shardbook.errors import CheckpointError, DamagedCheckpointError
+from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.formats import dcp_metadata
 from shardbook.formats.dcp_item import Framings, Item
 from shardbook.formats.dcp_metadata import Span, TensorEntry
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, WHOLE, Format, Found
 from shardbook.formats.megatron_folder import (
     COMMON,
     MARKER,
+    SHARED_PATTERNS,
     Piece,
     Shards,
     as_common_state,
     chunk_boxes,
     fill_shared,
     read_config,
-    unfinished,
+    recorded_backend,
+    shared_files,
+    without_marker,
 )
 from shardbook.formats.torch_load import saved_object
 from shardbook.formats.torch_save import object_bytes, write_archive
-from shardbook.formats.writing import WriteOptions, write_folder
+from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, flat_range_boxes
-from shardbook.storage.location import File, Location, MemoryFile, PathLike
+from shardbook.storage.location import File, Location, MemoryFile
 from shardbook.storage.output import Output
 from shardbook.storage.threads import in_threads
 from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, flat_views
 
 INDEX = ".metadata"
+_RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
 #: Where Megatron keeps the common state from 0.19 on.
 COMMON_OBJECT = "common_state/shard_0_1"
 
 
-def detect(location: Location) -> bool:
+def detect(location: Location) -> Found:
     if not location.is_dir():
-        return False
-    names = location.names()
-    if INDEX in names or any(name.endswith(".distcp") for name in names):
-        return True
-    return COMMON in names and MARKER in names
+        return NONE
+    backend, has_common = recorded_backend(location), (location / COMMON).is_file()
+    if backend or (backend is not None and has_common):
+        return NONE if backend == "zarr" else WHOLE  # another backend's is refused when it is read
+    if index_names(location):
+        return without_marker(location) if has_common else WHOLE
+    return without_marker(location) if any(name.endswith(".distcp") for name in location.names()) else NONE
+
+
+def index_names(folder: Location) -> list[str]:
+    """``.metadata`` or, from a save without collectives, each rank's own. None if any is missing."""
+    if (folder / INDEX).is_file():
+        return [INDEX]
+    names = set(folder.names() if folder.is_dir() else ())
+    ranks = {int(match[1]) for match in map(_RANK_FILE.fullmatch, names) if match}
+    indexes = [f"__{rank}{INDEX}" for rank in range(len(ranks))]
+    return indexes if names.issuperset(indexes) else []
 
 
 def read(location: Location) -> Checkpoint:
     shards = TorchDistShards(location)
     problems = tuple(f"{location / INDEX} names {name}, which was not run." for name in shards.metadata.foreign)
     details = {"writer": shards.writer()}
+    if shards.metadata.repeated:
+        details["repeated"] = f"several ranks saved {some(shards.metadata.repeated)}; the first rank's copy is read"
     if flattened := len(shards.metadata.unflattened_shapes):
         details["flattened"] = f"{flattened} tensors, which Megatron Core 0.19 returns in the wrong shape"
     return shards.checkpoint("torch_dist" if shards.is_megatron else "dcp", details, problems)
@@ -80,17 +101,18 @@ class TorchDistShards(Shards):
         self.is_megatron = config is not None
         if config and config.sharded_backend != "torch_dist":
             raise CheckpointError(f"{folder} has the backend {config.sharded_backend!r}; expected torch_dist or zarr.")
-        if not config and (
-            not (folder / INDEX).is_file() or (folder / COMMON).is_file() or self._has_megatron_traces()
-        ):
-            raise unfinished(folder)
+        # From 0.19 on Megatron has no common.pt, so only the index tells its unfinished saves from plain DCP.
+        if not config and (detect(folder) != WHOLE or self._has_megatron_traces()):
+            raise DamagedCheckpointError(without_marker(folder).reason)
 
     def _has_megatron_traces(self) -> bool:
         return "mcore_data" in self.metadata.attributes or COMMON_OBJECT in self.metadata.objects
 
     @cached_property
     def metadata(self) -> dcp_metadata.Metadata:
-        return dcp_metadata.decode(self.manifest.read_checked(self.folder, INDEX), self.folder / INDEX)
+        names = index_names(self.folder) or [INDEX]
+        indexes = [dcp_metadata.decode(self.manifest.read_checked(self.folder, n), self.folder / n) for n in names]
+        return indexes[0] if len(indexes) == 1 else dcp_metadata.merged(indexes, self.folder)
 
     def writer(self) -> str:
         if self.written_by_shardbook:
@@ -178,8 +200,8 @@ def _unflattened(stored: Mosaic, shape: Shape, key: str) -> Mosaic:
     return _Chunked(shape, stored.dtype, tiles, repr(key))
 
 
-def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
-    write_folder(checkpoint, target, options, lambda output: fill(checkpoint, output, options))
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
+    destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
 
 
 def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
@@ -202,11 +224,14 @@ Written = tuple[str, Span, tuple[Shape, torch.dtype, Box] | None]
 def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: Output, options: WriteOptions) -> None:
     """Write this rank's data files, then the index of everybody's. Collective."""
 
+    def size(job: Piece | tuple[str, bytes]) -> int:
+        return job.data.nbytes if isinstance(job, Piece) else len(job[1])
+
     def write_file(number: int, jobs: list[Piece | tuple[str, bytes]]) -> list[Written]:
         name = f"__{options.team.rank}_{number}.distcp"
         written: list[Written] = []
         block_bytes = options.block_bytes
-        with output.create(name) as sink:
+        with output.create(name, sum(map(size, jobs))) as sink:
             sink.block_bytes = options.io_block_bytes or sink.block_bytes
             for job in jobs:
                 start, chunk = sink.position, None
@@ -218,10 +243,8 @@ def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: 
                 written.append((job[0], (name, start, sink.position - start), chunk))
         return written
 
-    chunks = list(_in_boxes(pieces))
-    sizes = [piece.data.nbytes for piece in chunks] + [len(data) for data in objects.values()]
-    jobs: list[Piece | tuple[str, bytes]] = [*chunks, *objects.items()]
-    files = in_threads(jobs, sizes, options.thread_count, write_file)
+    jobs: list[Piece | tuple[str, bytes]] = [*_in_boxes(pieces), *objects.items()]
+    files = in_threads(jobs, list(map(size, jobs)), options.thread_count, write_file)
     index = options.team.plan([item for file in files for item in file], build_index)
     if index is not None:
         output.write_bytes(INDEX, index)
@@ -257,4 +280,17 @@ def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
                 tensors.setdefault(key, (shape, dtype, []))[2].append((box, span))
     if clash := tensors.keys() & objects.keys():
         raise CheckpointError(f"{min(clash)!r} names both a tensor and an object.")
+    limits.enforce("The number of chunks to save", len(seen) + len(objects), limits.CHUNKS)
     return [dcp_metadata.encode(tensors, objects), *[None] * (len(written_by_rank) - 1)]
+
+
+FORMAT = Format(
+    "torch_dist",
+    detect,
+    read,
+    write,
+    MARKER,
+    owns=(r"(__\d+)?\.metadata", r".*\.distcp", *SHARED_PATTERNS),
+    also_owns=shared_files,
+    pieces=(r"common\.pt", r".*\.distcp"),
+)

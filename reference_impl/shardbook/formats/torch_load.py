@@ -50,6 +50,14 @@ def torch_load(file: File, lazy: bool = False, verify: bool = True) -> Any:
         return _Loader(file, lazy, verify).load()
 
 
+def dry_run(pickled: bytes, source: object) -> None:
+    """Unpickle as `torch_load` would, for its refusals alone. Nothing stands in for each tensor."""
+    rebuilders = [f"torch._utils._rebuild_{kind}" for kind in ("tensor_v2", "tensor_v3", "parameter")]
+    machine = Unpickler(io.BytesIO(pickled), source, dict.fromkeys(rebuilders, lambda *_: None))
+    machine.persistent_load = lambda _: None  # type: ignore[method-assign, assignment]
+    machine.load()
+
+
 def saved_object(file: File, in_list: bool = False) -> SavedObject:
     """The object in `file`, to be read later."""
 

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from isal.isal_zlib import crc32
 
+from shardbook import limits
 from shardbook.checkpoint import SavedObject
-from shardbook.errors import CheckpointError
-from shardbook.formats.torch_load import STORAGE_DTYPES
+from shardbook.errors import CheckpointError, parsing
+from shardbook.formats.torch_load import STORAGE_DTYPES, dry_run
 from shardbook.geometry import Shape, row_major_strides
 from shardbook.storage.sink import Digest, MemorySink, Sink
 from shardbook.storage.unpickle import Placeholder
 from shardbook.storage.zip import ZipFramer
-from shardbook.tensors import BLOCK_BYTES, LazyTensor, bytes_of, in_memory, is_plain_memory, zeros
+from shardbook.tensors import BLOCK_BYTES, LazyTensor, bytes_of, checked_shape, in_memory, is_plain_memory, zeros
 
 Progress = Callable[[int], None]
 AnyTensor = torch.Tensor | LazyTensor
@@ -133,6 +134,19 @@ def _pickled(value: Any) -> tuple[bytes, list[AnyTensor]]:
     return stream.getvalue(), pickler.tensors
 
 
+def _require_loadable(pickled: bytes, tensors: list[AnyTensor]) -> None:
+    """Refuse now what our loader would refuse later, when the checkpoint that this one replaces may be gone."""
+    what = "the state to save"
+    try:
+        with parsing(what, "something that loads"):
+            limits.enforce(f"The size of {what}", len(pickled), limits.PICKLE_BYTES)
+            for tensor in tensors:
+                checked_shape(tensor.shape, f"A tensor in {what}")
+            dry_run(pickled, what)
+    except CheckpointError as error:
+        raise CheckpointError(f"Nothing was saved, since it could not be loaded again: {error}") from error
+
+
 def _opening(framer: ZipFramer, pickled: bytes) -> bytes:
     return framer.small("data.pkl", pickled) + framer.small("byteorder", b"little") + framer.small("version", b"3\n")
 
@@ -140,6 +154,7 @@ def _opening(framer: ZipFramer, pickled: bytes) -> bytes:
 def torch_save(value: Any, sink: Sink, block_bytes: int = BLOCK_BYTES, progress: Progress | None = None) -> None:
     """As ``torch.save``. `value` may hold lazy tensors and placeholders; a tensor that appears twice is tied."""
     pickled, tensors = _pickled(value)
+    _require_loadable(pickled, tensors)
     framer = ZipFramer()
     sink.write(_opening(framer, pickled))
     for key, tensor in enumerate(tensors):

@@ -6,7 +6,8 @@ import json
 import math
 import operator
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,28 +16,34 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import NONE, WHOLE, Format, Found, matching
 from shardbook.formats.megatron_folder import (
     COMMON,
     MARKER,
+    OBJECT_FILE,
+    SHARED_PATTERNS,
     Piece,
     Shards,
     chunk_boxes,
     fill_shared,
-    read_config,
-    unfinished,
+    recorded_backend,
+    shared_files,
+    without_marker,
 )
 from shardbook.formats.torch_load import saved_object
 from shardbook.formats.torch_save import byte_blocks, object_bytes, write_tensor
-from shardbook.formats.writing import WriteOptions, write_folder
+from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, row_major_strides
 from shardbook.storage.local import LocalLocation
-from shardbook.storage.location import Location, MemoryFile, PathLike
-from shardbook.storage.output import Output
+from shardbook.storage.location import Location, MemoryFile
+from shardbook.storage.output import MANIFEST, Output
 from shardbook.storage.record import Record
 from shardbook.storage.sink import Digest
 from shardbook.tensors import Computed, LazyTensor, Mosaic, StoredTensor, Tile, checked_shape, dtype_name, resized
 
 HEADER, LOCKS = ".zarray", ".sync"
+_OBJECT_FILE = re.compile(OBJECT_FILE)
 _DTYPES = {
     "<f2": torch.float16,
     "<f4": torch.float32,
@@ -80,12 +87,22 @@ class _Array(NamedTuple):
         return json.dumps(fields | dict.fromkeys(("compressor", "filters", "fill_value")), indent=4).encode()
 
 
-def detect(location: Location) -> bool:
+def detect(location: Location) -> Found:
     if not location.is_dir():
-        return False
-    if config := read_config(location):
-        return config.sharded_backend == "zarr"
-    return (location / COMMON).is_file() and any((child / HEADER).is_file() for child in location.children())
+        return NONE
+    if backend := recorded_backend(location):
+        return WHOLE if backend == "zarr" else NONE
+    if not ((location / COMMON).is_file() and any((child / HEADER).is_file() for child in location.children())):
+        return NONE
+    return without_marker(location) if backend is None else WHOLE
+
+
+def _array_files(folder: Location) -> Iterator[str]:
+    yield from shared_files(folder)
+    for key in folder.names():
+        if (folder / key / HEADER).is_file():
+            yield from (f"{key}/{name}" for name in matching(folder / key, [r"\.zarray|[\d.]+"]))
+            yield from (f"{key}{LOCKS}/{name}" for name in matching(folder / f"{key}{LOCKS}", [r"\.zarray|[\d.]+"]))
 
 
 def read(location: Location) -> Checkpoint:
@@ -99,13 +116,16 @@ class ZarrShards(Shards):
     def __init__(self, folder: Location, verify: bool = True) -> None:
         super().__init__(folder, verify)
         if not (folder / MARKER).is_file():
-            raise unfinished(folder)
+            raise DamagedCheckpointError(without_marker(folder).reason)
 
     @cached_property
     def _listing(self) -> dict[str, list[str]]:
-        """The names in each folder, lock folders aside."""
+        """The names in each of the checkpoint's folders, lock folders aside."""
         folders = [child for child in self.folder.children() if child.is_dir() and not child.name.endswith(LOCKS)]
+        listed = {name.partition("/")[0] for name in (*self.manifest.files, *self.manifest.others)}
         listing = {folder.name: folder.names() for folder in folders}
+        # Where we wrote the checkpoint, a folder that merely has numbered files is known to be somebody else's.
+        listing = {key: names for key, names in listing.items() if not listed or key in listed or _is_ours(names)}
         # With no index of its own, this backend cannot tell that a whole tensor is gone. Our manifest can.
         present = {f"{key}/{name}" for key, names in listing.items() for name in names}
         for name in self.manifest.files.keys() - present:
@@ -172,21 +192,20 @@ class ZarrShards(Shards):
         return object_files(self.folder, self._listing)
 
 
+def _is_ours(names: list[str]) -> bool:
+    return HEADER in names or any(map(_OBJECT_FILE.fullmatch, names))
+
+
 def object_files(folder: Location, listing: Mapping[str, list[str]] | None = None) -> dict[str, SavedObject]:
     """The sharded objects that lie in files of their own."""
     if listing is None:
         listing = {child.name: child.names() for child in folder.children() if child.is_dir()}
-    names = [
-        f"{key}/{name}"
-        for key in listing
-        for name in listing[key]
-        if name.startswith("shard_") and name.endswith(".pt")
-    ]
+    names = [f"{key}/{name}" for key in listing for name in listing[key] if _OBJECT_FILE.fullmatch(name)]
     return {name.removesuffix(".pt"): saved_object((folder / name).file()) for name in names}
 
 
-def write(checkpoint: Checkpoint, target: PathLike, options: WriteOptions) -> None:
-    write_folder(checkpoint, target, options, lambda output: fill(checkpoint, output, options))
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
+    destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
 
 
 def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
@@ -217,7 +236,7 @@ def write_shards(pieces: Iterable[Piece], output: Output, options: WriteOptions)
     for piece in pieces:
         name = f"{piece.key}/{_array_of(piece).file_name(piece.box.offset)}"
         if math.prod(piece.data.shape) == piece.box.numel > 0:
-            with output.create(name) as sink:
+            with output.create(name, piece.data.nbytes) as sink:
                 write_tensor(sink, piece.data, options.block_bytes, options.progress)
         elif piece.data.nbytes:
             shared.append(_write_part(piece, name, output.location))
@@ -228,7 +247,7 @@ def _array_of(piece: Piece) -> _Array:
     key, dtype = piece.key, piece.data.dtype
     if dtype not in _CODES:
         raise CheckpointError(f"zarr cannot store {key!r}, of dtype {dtype_name(dtype)}. Use torch_dist.")
-    if "/" in key or key.endswith(LOCKS) or key in (".", MARKER, COMMON):
+    if "/" in key or key.endswith(LOCKS) or key in (".", MARKER, COMMON, MANIFEST):
         raise CheckpointError(f"zarr makes a folder of each key, and {key!r} cannot name one. Use torch_dist.")
     chunk = tuple(max(length, 1) for length in piece.box.shape)
     if any(map(operator.mod, piece.box.offset, chunk)):
@@ -272,3 +291,6 @@ def _join_digests(parts_by_rank: list[list[tuple[str, int, Digest]]]) -> list[di
     by_file = itertools.groupby(sorted(set(itertools.chain(*parts_by_rank))), key=lambda part: part[0])
     digests = {name: Digest.joined(part[2] for part in parts) for name, parts in by_file}
     return [digests, *[{}] * (len(parts_by_rank) - 1)]
+
+
+FORMAT = Format("zarr", detect, read, write, MARKER, SHARED_PATTERNS, _array_files, pieces=(r"common\.pt",))

@@ -9,8 +9,10 @@ from shardbook import limits
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, warn
 from shardbook.formats import moments
+from shardbook.formats.format import NONE, WHOLE, Format, Found, unfinished
 from shardbook.formats.state_dicts import tensors_and_objects, with_small_tensors_read
 from shardbook.formats.zero_folder import (
+    ANY_FILE,
     DEFAULT_TAG,
     WHOLE_MODEL_FILE,
     State,
@@ -20,6 +22,7 @@ from shardbook.formats.zero_folder import (
     has_model_file_per_rank,
     is_tag_folder,
     load_file,
+    missing_tag,
     optimizer_files,
     pointed_tags,
     rank_files,
@@ -30,30 +33,36 @@ from shardbook.formats.zero_folder import (
 from shardbook.formats.zero_optimizer import ZeroOptimizer, read_partitions, read_universal
 from shardbook.formats.zero_partitions import cut_parameters
 from shardbook.geometry import Shape
-from shardbook.storage.commit import holds_checkpoint
 from shardbook.storage.location import Location
+from shardbook.storage.output import MANIFEST
+from shardbook.storage.reading import unchanged
 from shardbook.tensors import LazyTensor, checked_shape
 
 #: The entries of a model file that only hold or locate tensors. The rest is common state.
 _LAYOUT_KEYS = ("module", "buffer_names", "param_shapes", "frozen_param_shapes", "frozen_param_fragments")
 
 
-def detect(location: Location) -> bool:
-    if not location.is_dir():
-        return False
+def detect(location: Location) -> Found:
     if is_tag_folder(location):
-        return True
+        return WHOLE
+    if not location.is_dir() or (location / MANIFEST).is_file():
+        return NONE
+    # A run's folder stands for one of its tags.
     pointed = pointed_tags(location)
     if any(
         is_tag_folder(location / name) for name in location.names() if name in pointed or DEFAULT_TAG.fullmatch(name)
     ):
-        return True
-    # Published models often keep a stale `latest` beside their weights.
-    return any(map(DEFAULT_TAG.fullmatch, pointed)) and not holds_checkpoint(location)
+        return WHOLE
+    # Published models often keep a stale `latest` beside their weights, which are then found to be whole instead.
+    return unfinished(missing_tag(location, pointed[0])) if any(map(DEFAULT_TAG.fullmatch, pointed)) else NONE
 
 
 def read(location: Location) -> Checkpoint:
-    tag = find_tag(location)
+    with unchanged(find_tag(location)) as tag:
+        return _read_tag(tag)
+
+
+def _read_tag(tag: Location) -> Checkpoint:
     refuse_unsupported(tag)
     stage_3, universal = has_model_file_per_rank(tag), (tag / "zero").is_dir()
     model = load_file(tag, first_model_file(tag))
@@ -179,3 +188,8 @@ def _weights(
 def _widened(tensor: LazyTensor) -> LazyTensor:
     """In fp32 like the master weights, if it is in training precision. No value changes."""
     return tensor.to(torch.float32) if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+FORMAT = Format(
+    "zero", detect, read, owns=(ANY_FILE.pattern, r"zero/.+\.pt", r"zero/.+/.+\.pt"), pieces=(ANY_FILE.pattern,)
+)

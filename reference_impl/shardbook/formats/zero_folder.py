@@ -1,5 +1,6 @@
 """The files of a DeepSpeed folder: which tag is meant, what it should hold, and whether we can rebuild it."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 DEFAULT_TAG = re.compile(r"global_step(\d+)(_universal)?")
 _MODEL_FILE = re.compile(r"zero_pp_rank_\d+_mp_rank_00_model_states\.pt")
 _OPTIMIZER_FILE = re.compile(r"(bf16_|)zero_pp_rank_\d+_mp_rank_00_optim_states\.pt")
-_ANY_FILE = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+-.*model_states\.pt")
+ANY_FILE = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+-.*model_states\.pt")
 _JOIN = "If each node saved to its own disk, put their folders together with `shardbook join`."
 
 _CANNOT_REBUILD = {
@@ -28,13 +29,15 @@ _CANNOT_REBUILD = {
 
 def is_tag_folder(folder: Location) -> bool:
     """Whether `folder` holds some of the files of one ``save_checkpoint`` call."""
-    return folder.is_dir() and any(map(_ANY_FILE.fullmatch, folder.names()))
+    return folder.is_dir() and any(map(ANY_FILE.fullmatch, folder.names()))
 
 
 def pointed_tags(run: Location) -> list[str]:
     """The tags that ``latest`` and ``latest_universal`` name."""
     files = [(run / name).file() for name in POINTERS if (run / name).is_file()]
-    return [tag for file in files if file.size < 4096 and (tag := file.read_text().strip().rstrip("/"))]
+    with contextlib.suppress(DamagedCheckpointError):  # a file that is not text points at nothing
+        return [tag for file in files if file.size < 4096 and (tag := file.read_text().strip().rstrip("/"))]
+    return []
 
 
 def find_tag(folder: Location) -> Location:
@@ -44,18 +47,24 @@ def find_tag(folder: Location) -> Location:
     pointed = pointed_tags(folder)
     if pointed and is_tag_folder(folder / pointed[0]):
         return folder / pointed[0]
-    present = [child.name for child in folder.children() if is_tag_folder(child)]
     if pointed:
-        others = f" Give one of the tag folders that are there: {some(present)}." if present else ""
-        raise DamagedCheckpointError(
-            f"The `latest` file in {folder} names the tag {pointed[0]!r}, which is missing or empty.{others}"
-        )
+        raise DamagedCheckpointError(missing_tag(folder, pointed[0]))
+    present = _tags(folder)
     if len(present) != 1:
         raise CheckpointError(
             f"{folder} has no `latest` file to choose among its tags ({some(present) or 'all are empty'}). "
             "Give a tag folder, or let `shardbook latest` find the newest whole one."
         )
     return folder / present[0]
+
+
+def _tags(run: Location) -> list[str]:
+    return [child.name for child in run.children() if is_tag_folder(child)]
+
+
+def missing_tag(run: Location, tag: str) -> str:
+    others = f" Give one of the tag folders that are there: {some(present)}." if (present := _tags(run)) else ""
+    return f"The `latest` file in {run} names the tag {tag!r}, which is missing or empty.{others}"
 
 
 def cannot_rebuild(tag: Location, layout: str, evidence: str) -> CheckpointError:

@@ -9,7 +9,7 @@ from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.errors import CheckpointError, parsing
 from shardbook.models.ledger import Ledger
 
-_OPTIMIZER = re.compile(r"(\w+\.)?(optim|optimizers?|optimizer_states|optimizer_state_dict)([./]|$)")
+_OPTIMIZER = re.compile(r"(\w+\.)?(optim|optimizers?|optimizer_\d+|optimizer_states|optimizer_state_dict)([./]|$)")
 #: Matches the name of a moment or a master weight; the groups are what precedes the weight's name, and that name.
 PER_WEIGHT_STATE = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)")
 _MASTER_WEIGHT = re.compile(r"optimizer\.state\.(fp32_param|param)\.")

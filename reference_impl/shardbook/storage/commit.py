@@ -1,245 +1,293 @@
-"""Whole or absent: write beside the target, then put the result in its place in one step."""
+"""Whole or absent: write in a staging folder, then put the result in its place in one step.
+
+Which files make way is the caller's decision. Nothing else in the target's folder is touched.
+"""
 
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
-import re
 import secrets
-import shutil
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardbook.errors import CheckpointError, describe_os_error, some
-from shardbook.storage.local import LocalLocation, replaced_path
-from shardbook.storage.location import Location, PathLike, locate
+from shardbook.storage import journal
+from shardbook.storage.bucket import BucketLocation, renames
+from shardbook.storage.disk import copy_permissions, entries, folders_above, is_real_folder, is_visible, sync_folder
+from shardbook.storage.local import LocalLocation
+from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.reading import replaced_path
 from shardbook.storage.sink import Digest
+from shardbook.storage.staging import Staging, clear_dead
 from shardbook.team import Team
 
-#: Matches the name of a staging folder; the group is its target's name.
-STAGING_NAME = re.compile(r"\.(.*)\.[0-9a-f]{8}\.staging", re.DOTALL)
+_SECONDS_TO_APPEAR = 3
 
 
-def holds_checkpoint(folder: Location) -> bool:
-    """Whether `folder` is itself a complete checkpoint, which an overwrite may therefore remove."""
-    names = set(folder.names())
-    return (
-        ("metadata.json" in names and bool(names & {"common.pt", ".metadata", MANIFEST}))
-        or (".metadata" in names and "common.pt" not in names)
-        or "model_config.yaml" in names
-        or ("config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names))
-        or any(name.endswith("_model_states.pt") for name in names)
-    )
+class Room(NamedTuple):
+    """How a new checkpoint fits in at its target."""
+
+    #: The files of the old checkpoint, which make way, with its commit marker first.
+    old: Sequence[str] = ()
+    #: The new files that are left out, because somebody else's have their names.
+    skipped: Sequence[str] = ()
+
+
+class ExistsError(CheckpointError):
+    """A checkpoint is already there, and may not be replaced."""
 
 
 class Stage:
     """A checkpoint on its way to `target`. Creating it and `commit` are collective.
 
-    Write through `output`. For a target that is a single file, create just `file_name` in it. With `share_folder`,
-    a target folder may already hold other files, which stay.
+    Write through `output`. For a target that is a single file, create just `file_name` in it. `make_room` says what
+    the new files replace, or refuses. It is asked first with no names, and again at the commit with all of them.
     """
 
     def __init__(
-        self, target: PathLike, team: Team, *, overwrite: bool, single_file: bool = False, share_folder: bool = False
+        self, target: Location, team: Team, make_room: Callable[[Collection[str]], Room], single_file: bool = False
     ) -> None:
-        self.target = target = locate(target)
-        self.team = team
-        self._overwrite, self._single_file, self._share_folder = overwrite, single_file, share_folder
-        self._lock: int | None = None
-        self._staging: Path | None = None
-        if isinstance(target, LocalLocation):
-            self._path = Path(os.path.realpath(target.path))
-            self.file_name = self._path.name
-            self._staging = team.agree(os.path.abspath(target.path), self._prepare)
-            self.output = Output(LocalLocation(self._staging))
-            try:
-                team.agree(None if self._staging.is_dir() else socket.gethostname(), self._require_shared)
-            except BaseException:
-                self.abandon()
-                raise
-        else:
-            # An object store cannot rename, so files go to their final names and the marker alone commits them.
-            team.from_leader(self._require_unused)
-            self.file_name = target.name
-            self.output = Output(target.parent if single_file else target)
+        self.target, self.team, self._make_room, self._single_file = target, team, make_room, single_file
+        self._staging: Staging | None = None  # on the leader only
+        self._committed = False
+        self.file_name, self.output = target.name, Output(target)
+        try:
+            if isinstance(target, LocalLocation):
+                self._path = Path(os.path.realpath(target.path))
+                self.file_name = self._path.name
+                folder, self.is_staged = team.agree(os.path.abspath(target.path), self._prepare)
+                if self.is_staged:
+                    require_shared(folder.path.parent, target, team)
+            else:
+                team.from_leader(lambda: self._require_unused(target.exists()))
+                folder, self.is_staged = target.parent if single_file else target, False  # type: ignore[assignment]
+        except BaseException:
+            self.abandon()
+            raise
+        self.output = Output(folder)
 
-    def _require_unused(self) -> None:
-        if self.target.exists():
-            raise CheckpointError(
+    def _require_unused(self, is_used: bool) -> None:
+        """Where nothing can be renamed, files go to their final names, and the marker alone commits them."""
+        if is_used:
+            raise ExistsError(
                 f"{self.target} already exists, and an object store cannot replace it safely. Choose a new name."
             )
 
-    def _require_shared(self, blind_hosts: list[str | None]) -> None:
-        if hosts := sorted({host for host in blind_hosts if host}):
-            raise CheckpointError(
-                f"{self.target} is not on a file system that all ranks share: {some(hosts, 20)} cannot see it. "
-                "Use a shared folder or an object store. For conversions, set NRL_MEGATRON_CHECKPOINT_DIR to one."
-            )
-
-    def _prepare(self, targets: list[str]) -> Path:
+    def _prepare(self, targets: list[str]) -> tuple[LocalLocation, bool]:
+        """The folder to write in, and whether that is a staging folder."""
         if len(set(targets)) > 1:
             raise CheckpointError(f"All ranks must save to one folder, but they named {some(sorted(set(targets)))}.")
         path = self._path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             clear_debris(path)
-            # An existing folder is filled from inside: it may be a mount point, or someone's working directory.
-            beside = self._replaces() or not path.exists()
-            staging = (path.parent if beside else path) / f".{path.name}.{secrets.token_hex(4)}.staging"
-            staging.mkdir()
+            # An existing folder is filled from inside. It may be a mount point, and new files take its group.
+            inside = path.is_dir() and not self._single_file
+            renames_folders, renames_files = renames(path if inside else path.parent, path.name)
+            if not renames_files:
+                self._require_unused(bool(self._make_room(()).old))
+                return BucketLocation(path.parent if self._single_file else path), False
+            with journal.exclusive(path) if inside else contextlib.nullcontext():
+                self._make_room(())
+                self._staging = Staging.create(path if inside else path.parent, path.name)
+            self._staging.content.mkdir()
         except OSError as error:
             raise CheckpointError(f"Cannot write {self.target}: {error.strerror}.") from error
-        self._lock = _try_lock(staging)
-        return staging
+        return (LocalLocation if renames_folders else BucketLocation)(self._staging.content), True
 
-    def _replaces(self) -> bool:
-        """Whether the target has to make way. Refuses if it may not."""
-        path = self._path
-        if not path.exists():
-            return False
-        if not (path.is_file() if self._single_file else path.is_dir()):
-            kind = "file" if self._single_file else "folder"
-            raise CheckpointError(f"The output is a {kind}, but {self.target} exists and is not one.")
-        if self._single_file or holds_checkpoint(LocalLocation(path)):
-            if not self._overwrite:
-                raise CheckpointError(
-                    f"{self.target} already exists. To replace it, pass overwrite=True, or --overwrite to a command."
-                )
-            return True
-        others = [name for name in sorted(os.listdir(path)) if not STAGING_NAME.fullmatch(name)]
-        if others and not self._share_folder and MANIFEST not in others:
-            raise CheckpointError(
-                f"{self.target} is not a checkpoint and holds other files ({some(others)}), so it is left alone. "
-                "Choose a new or empty folder."
-            )
-        return False
+    def commit(self, notes: Mapping[str, Any] | None = None) -> Sequence[str]:
+        """Make the checkpoint visible, once every rank has closed its files. Returns the files that were skipped."""
 
-    def commit(self, notes: Mapping[str, Any] | None = None) -> None:
-        """Make the checkpoint visible, once every rank has closed its files."""
-
-        def finish(reports: list[dict[str, Digest]]) -> None:
+        def finish(reports: list[dict[str, Digest]]) -> Sequence[str]:
             for written in reports:
                 self.output.written.update(written)
             try:
-                if not self._single_file:
-                    self.output.seal(notes or {})
-                if self._staging is not None:
-                    self._move_into_place(self._staging)
+                self._require_all_files()
+                if self._staging is None:
+                    if not self._single_file:
+                        self.output.seal(notes or {})
+                    return ()
+                if self._single_file:
+                    self._place_file(self._staging.content / self.file_name)
+                    return ()
+                return self._place_folder(self._staging, notes or {})
             except OSError as error:
                 raise CheckpointError(f"Cannot write {self.target}: {describe_os_error(error)}.") from error
 
-        self.team.agree(self.output.written, finish)
+        self._committed = True  # from here on, a rank that loses contact cannot tell that its files are not needed
+        skipped = self.team.agree(self.output.written, finish)
         self.abandon()
+        return skipped
 
-    def _move_into_place(self, staging: Path) -> None:
-        if lost := [name for name in self.output.written if not (staging / name).exists()]:
-            raise CheckpointError(f"Another job writing {self.target} removed {some(lost)} from this one.")
-        for folder, _, _ in os.walk(staging):
-            _sync_folder(folder)
-        path, replaces = self._path, self._replaces()  # asked again, since another job may have finished meanwhile
-        if self._single_file:
-            os.replace(staging / self.file_name, path)
-        elif staging.parent == path and not replaces:
-            self._move_up(staging)
-        elif replaces:
-            if staging.parent == path:
-                self._staging = staging = staging.rename(path.parent / staging.name)
-            _swap(staging, path)
-        else:
-            os.rename(staging, path)
-        _sync_folder(path.parent)
+    def _require_all_files(self) -> None:
+        folder = self.output.location
+        if isinstance(folder, LocalLocation) and (
+            lost := [name for name in self.output.written if not is_visible(folder.path / name)]
+        ):
+            raise CheckpointError(
+                f"{some(lost)} went missing while {self.target} was being written. "
+                "Another job removed them, or the ranks do not share this file system."
+            )
 
-    def _move_up(self, staging: Path) -> None:
-        # The manifest goes first, to mark the rest as ours. `.metadata` is all that marks a plain DCP checkpoint.
-        order = {MANIFEST: -1, ".metadata": 1} | dict.fromkeys(self.output.markers, 2)
-        for name in sorted(os.listdir(staging), key=lambda name: order.get(name, 0)):
-            if name in self.output.markers:
-                _sync_folder(self._path)
-            if (self._path / name).is_dir() and (self._path / MANIFEST).exists():
-                os.rename(self._path / name, staging / f"{name}.unfinished")
-            os.replace(staging / name, self._path / name)
-        _sync_folder(self._path)
+    def _place_file(self, new: Path) -> None:
+        path = self._path
+        try:
+            os.link(new, path)  # which, unlike a rename, never replaces
+        except OSError as error:
+            # On a file system without hard links, jobs take turns.
+            with contextlib.nullcontext() if error.errno == errno.EEXIST else journal.exclusive(path.parent):
+                if self._make_room([path.name]).old:
+                    copy_permissions(path, new)
+                os.replace(new, path)
+        sync_folder(path.parent)
+
+    def _place_folder(self, staging: Staging, notes: Mapping[str, Any]) -> Sequence[str]:
+        path, output = self._path, self.output
+        # A strategy may have written files of its own, which the next overwrite must know to be the checkpoint's.
+        others = [name for name in entries(staging.content) if name not in output.written]
+        others = sorted(name for name in others if not is_real_folder(staging.content / name))
+        output.seal(notes, others)
+        for folder, _, _ in os.walk(staging.content):
+            sync_folder(folder)
+        if not os.path.lexists(path):
+            try:
+                os.rename(staging.content, path)
+            except OSError:
+                pass  # the folder has appeared just now, or is in a bucket that renames only files
+            else:
+                sync_folder(path.parent)
+                return ()
+        path.mkdir(exist_ok=True)
+        with journal.exclusive(path):
+            last = {MANIFEST: 1, ".metadata": 2} | dict.fromkeys(output.markers, 3)  # plain DCP has no other marker
+            new = sorted({*output.written, *others}, key=lambda name: (last.get(name, 0), name))
+            old, skipped = self._make_room_or_set_aside(staging, new)
+            if skipped:
+                for name in skipped:
+                    os.unlink(staging.content / name)
+                    del output.written[name]
+                    new.remove(name)
+                output.seal(notes, others)
+            _inherit_permissions(path, old, staging.content, new)
+            if not (old and _exchanged(path, old, staging, new)):
+                journal.replace_files(path, staging.path, old, new)
+        return skipped
+
+    def _make_room_or_set_aside(self, staging: Staging, new: list[str]) -> Room:
+        """A file that has got in the way since the write began must not cost what was written."""
+        try:
+            return self._make_room(new)
+        except ExistsError:
+            raise
+        except CheckpointError as error:
+            aside = self._path.with_name(f"{self._path.name}.unplaced-{secrets.token_hex(4)}")
+            with contextlib.suppress(OSError):
+                os.rename(staging.content, aside)
+                raise CheckpointError(f"{error} The new checkpoint is whole, in {aside}.") from error
+            raise
 
     def abandon(self) -> None:
-        """Remove whatever is left in the staging folder. Not collective."""
-        if self._staging is not None and self.team.leads:
-            shutil.rmtree(self._staging, ignore_errors=True)
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        """Remove whatever was written and is not part of a committed checkpoint. Not collective."""
+        if staging := self._staging:
+            self._staging = None
+            staging.discard()
+        elif isinstance(folder := self.output.location, BucketLocation) and not self._committed:
+            for name in self.output.written:
+                with contextlib.suppress(OSError):
+                    os.unlink(folder.path / name)
 
 
-def _swap(new: Path, target: Path) -> None:
-    """Put `new` at `target`, and leave the old folder at `new`."""
-    if not _exchange(new, target):
-        old = replaced_path(target)
-        os.rename(target, old)
-        try:
-            os.rename(new, target)
-        except OSError:
-            os.rename(old, target)
-            raise
-        _sync_folder(target.parent)
-        os.rename(old, new)
+def _inherit_permissions(folder: Path, old: Sequence[str], content: Path, new: Sequence[str]) -> None:
+    """Each new file takes after the old one of its name, or else after another of them."""
+    regular = dict.fromkeys(name for name in old if not os.path.islink(folder / name))
+    for name in new if regular else ():
+        copy_permissions(folder / (name if name in regular else next(iter(regular))), content / name)
+    for name in {above for each in new for above in folders_above(each)}:
+        if is_real_folder(folder / name):
+            copy_permissions(folder / name, content / name)
+
+
+def _holds_only(folder: Path, names: Collection[str], staging: Staging) -> bool:
+    """Whether `folder` can go as a whole: it has nothing else in it, and is not where this program is working."""
+    ours = (journal.LOCK, staging.path.name)
+    if not all(name in names or name.partition("/")[0] in ours for name in entries(folder)):
+        return False
+    with contextlib.suppress(OSError):
+        return not Path.cwd().is_relative_to(folder)
+    return True
+
+
+def _exchanged(folder: Path, old: Sequence[str], staging: Staging, new: Sequence[str]) -> bool:
+    """Replace the whole folder in one system call, if it holds just the checkpoint and the system can."""
+    if not (_holds_only(folder, set(old), staging) and copy_permissions(folder, staging.content)):
+        return False
+    try:
+        staging.move_to(folder.parent)
+    except OSError:  # it is a mount point, or the folder above is not ours to write in
+        return False
+    staging.will_receive([*old, *new, journal.LOCK, *(above for name in new for above in folders_above(name))])
+    if not _exchange(staging.content, folder):
+        return False
+    sync_folder(folder.parent)
+    return True
 
 
 def _exchange(first: Path, second: Path) -> bool:
     """Exchange two names atomically, if the system can."""
-    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     working_directory, rename_exchange = -100, 2
-    if renameat2 is None:
-        return False
-    if renameat2(working_directory, bytes(first), working_directory, bytes(second), rename_exchange) == 0:
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-        return False
-    raise OSError(code, os.strerror(code), str(second))
+    arguments = (working_directory, bytes(first), working_directory, bytes(second), rename_exchange)
+    return renameat2 is not None and renameat2(*arguments) == 0
 
 
-def _sync_folder(folder: str | Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def remove(path: Path, files: Callable[[], Sequence[str]]) -> None:
+    """Delete a checkpoint: a file, or those `files` of a folder. A kill never leaves half of it to be read."""
+    if not is_real_folder(path):
+        path.unlink(missing_ok=True)
+        return
+    staging = Staging.create(path.parent, path.name)
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
-            raise
+        with journal.exclusive(path):
+            old = files()
+            if _holds_only(path, set(old), staging):
+                staging.will_receive([*old, journal.LOCK])
+                with contextlib.suppress(OSError):  # a bucket may rename only files
+                    os.rename(path, staging.content)
+                    return
+            journal.replace_files(path, staging.path, old, ())
+        with contextlib.suppress(OSError):  # it holds other files
+            os.rmdir(path)
     finally:
-        os.close(descriptor)
-
-
-def _try_lock(folder: Path) -> int | None:
-    """A descriptor that holds `folder` until it is closed or its process dies, or None if a live writer holds it."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    except OSError:
-        pass  # no locks here; a writer that loses its folder finds out when it commits
-    return descriptor
+        staging.discard()
 
 
 def clear_debris(target: Path) -> None:
     """Undo what killed writers of `target` left behind."""
-
-    def discard(folder: Path) -> None:
-        # Renamed first, so that nobody takes a half-deleted folder for a whole one.
-        doomed = folder.rename(folder.parent / f".{target.name}.{secrets.token_hex(4)}.staging")
-        shutil.rmtree(doomed, ignore_errors=True)
-
-    old = replaced_path(target)
-    if old.exists():
-        discard(old) if target.exists() else old.rename(target)
+    if is_real_folder(old := replaced_path(target)):
+        if target.exists():
+            old.rename(old.with_name(f".{target.name}.{secrets.token_hex(4)}.staging"))
+        else:
+            old.rename(target)
     for folder in (target.parent, target):
-        for name in os.listdir(folder) if folder.is_dir() else ():
-            match = STAGING_NAME.fullmatch(name)
-            with contextlib.suppress(FileNotFoundError):
-                if match and match[1] == target.name and (lock := _try_lock(folder / name)) is not None:
-                    os.close(lock)
-                    discard(folder / name)
+        clear_dead(folder, target.name)
+
+
+def require_shared(witness: Path, target: object, team: Team) -> None:
+    """Refuse `target` unless every rank sees `witness`, which the leader has just made. Collective."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not (seen := is_visible(witness)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+    def decide(blind_hosts: list[str | None]) -> None:
+        if hosts := sorted({host for host in blind_hosts if host}):
+            raise CheckpointError(
+                f"{target} is not on a file system that all ranks share: {some(hosts, 20)} cannot see it. "
+                "Use a shared folder or an object store. For conversions, set NRL_MEGATRON_CHECKPOINT_DIR to one."
+            )
+
+    team.agree(None if seen else socket.gethostname(), decide)

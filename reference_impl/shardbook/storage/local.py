@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardbook.errors import CheckpointError, DamagedCheckpointError, describe_os_error
+from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, describe_os_error
 from shardbook.storage.location import File, Location
 from shardbook.storage.sink import Sink
 
@@ -23,7 +23,8 @@ _MOST_OPEN_FILES = 128
 _open_descriptors: set[int] = set()
 
 
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
+def identity(status: os.stat_result) -> tuple[int, int, int]:
+    """What differs once a file has been changed or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -34,13 +35,13 @@ class LocalFile(File):
 
     def __init__(self, path: Path, status: os.stat_result) -> None:
         super().__init__(str(path), status.st_size)
-        self._path, self.identity = path.absolute(), _identity(status)
+        self._path, self.identity = path.absolute(), identity(status)
 
     def _open(self) -> int:
         descriptor = os.open(self._path, os.O_RDONLY)
-        if _identity(os.fstat(descriptor)) != self.identity:
+        if identity(os.fstat(descriptor)) != self.identity:
             os.close(descriptor)
-            raise CheckpointError(f"{self} changed after the checkpoint was opened. Open it again.")
+            raise ChangedError.of(self)
         if self._descriptor is None and len(_open_descriptors) < _MOST_OPEN_FILES:
             vars(self).setdefault("_descriptor", descriptor)  # atomic, should two threads get here at once
             _open_descriptors.add(vars(self)["_descriptor"])
@@ -54,6 +55,8 @@ class LocalFile(File):
             finally:
                 if descriptor != self._descriptor:
                     os.close(descriptor)
+        except FileNotFoundError as error:
+            raise ChangedError.of(self) from error
         except OSError as error:
             raise CheckpointError(f"Cannot read {self}: {error.strerror}.") from error
 
@@ -92,9 +95,9 @@ class LocalFile(File):
 class LocalSink(Sink):
     """A new file, synced to the disk when it is closed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mode: str = "w") -> None:
         super().__init__(str(path))
-        self._file = io.BufferedWriter(io.FileIO(path, "w"), 64 << 10)
+        self._file = io.BufferedWriter(io.FileIO(path, mode), 64 << 10)
         self._unflushed = 0
 
     def _append(self, data: memoryview) -> None:
@@ -133,7 +136,7 @@ class LocalLocation(Location):
         return LocalLocation(self.path.parent if named else self.path.resolve().parent)
 
     def _child(self, name: str) -> "LocalLocation":
-        return LocalLocation(self.path / name)
+        return type(self)(self.path / name)
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
@@ -167,17 +170,3 @@ class LocalLocation(Location):
 
     def __fspath__(self) -> str:
         return str(self.path)
-
-
-def replaced_path(path: Path) -> Path:
-    """Where the old checkpoint waits between the two renames of an overwrite, if the two cannot be exchanged."""
-    return path.parent / f".{path.name}.replaced"
-
-
-def see_through_overwrite(location: Location) -> Location:
-    """The old checkpoint, if its overwrite was killed between the two renames; otherwise `location`."""
-    if isinstance(location, LocalLocation) and not location.exists():
-        waiting = LocalLocation(replaced_path(Path(os.path.realpath(location.path))))
-        if waiting.exists():
-            return waiting
-    return location

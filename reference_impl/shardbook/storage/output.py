@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,9 +26,10 @@ class Output:
         return (self.location / name).create()
 
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[Sink]:
-        """A new file at a relative path."""
+    def create(self, name: str, expected_bytes: int = 0) -> Iterator[Sink]:
+        """A new file at a relative path. If it may be very large, say roughly how large."""
         with self._open(check_relative_name(name, "the output")) as sink:
+            sink.expected_bytes = expected_bytes
             yield sink
         self.written[name] = sink.digest
 
@@ -37,7 +38,7 @@ class Output:
             sink.write(data)
 
     def copy(self, name: str, source: File) -> None:
-        with self.create(name) as sink:
+        with self.create(name, source.size) as sink:
             for offset in range(0, source.size, 4 << 20):
                 sink.write(source.read_bytes(offset, min(4 << 20, source.size - offset)))
 
@@ -45,10 +46,11 @@ class Output:
         """Set the file whose presence says that the checkpoint is complete. `seal` writes it, last of all."""
         self.markers[name] = data
 
-    def seal(self, notes: Mapping[str, Any]) -> None:
-        """Write the manifest, then the markers."""
+    def seal(self, notes: Mapping[str, Any], others: Sequence[str] = ()) -> None:
+        """Write the manifest, then the markers. `others` are files of the checkpoint that were not created here."""
         files = {**self.written, **{name: Digest.of(data) for name, data in self.markers.items()}}
-        self.write_bytes(MANIFEST, Manifest(files, dict(notes)).encode())
+        files.pop(MANIFEST, None)
+        self.write_bytes(MANIFEST, Manifest(files, dict(notes), tuple(others)).encode())
         for name, data in self.markers.items():
             self.write_bytes(name, data)
 
@@ -75,9 +77,12 @@ class Manifest:
 
     files: dict[str, Digest] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+    #: The files that a strategy wrote by itself. They belong to the checkpoint, and have no checksum.
+    others: tuple[str, ...] = ()
 
     def _body(self) -> dict[str, Any]:
-        return {"version": _MANIFEST_VERSION, "notes": self.notes, "files": dict(sorted(self.files.items()))}
+        body = {"version": _MANIFEST_VERSION, "notes": self.notes, "files": dict(sorted(self.files.items()))}
+        return body | ({"others": self.others} if self.others else {})
 
     def encode(self) -> bytes:
         return json.dumps({"crc32": Digest.of(json.dumps(self._body()).encode()).crc, **self._body()}).encode()
@@ -95,7 +100,7 @@ class Manifest:
             if body["version"] != _MANIFEST_VERSION:
                 raise CheckpointError(f"{file} has version {body['version']!r}. Upgrade Shardbook to read it.")
             files = {name: Digest(int(size), int(crc)) for name, (size, crc) in body["files"].items()}
-            return cls(files, dict(body["notes"]))
+            return cls(files, dict(body["notes"]), tuple(map(str, body.get("others", ()))))
 
     def read_checked(self, folder: Location, name: str) -> bytes:
         """The bytes of a file that describes tensors, where a flipped bit could misplace them unnoticed."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
-from shardbook.storage.commit import STAGING_NAME
+from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import File, Location
 
 _DEEPEST_FOLDER = 16
@@ -36,7 +36,7 @@ class UnionLocation(Location):
 
     def names(self) -> list[str]:
         found = {name for member in self.members if member.is_dir() for name in member.names()}
-        return sorted(name for name in found if not STAGING_NAME.fullmatch(name))
+        return sorted(name for name in found if not is_bookkeeping(name))
 
     def file(self) -> File:
         raise DamagedCheckpointError(f"{self} is missing.")

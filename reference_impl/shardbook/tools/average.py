@@ -10,7 +10,10 @@ import torch
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some, warn
 from shardbook.formats import registry
+from shardbook.formats.format import WHOLE
+from shardbook.formats.trainers import identify_save
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
+from shardbook.models.ledger import Ledger
 from shardbook.models.optimizer import is_optimizer_state, optimizer_format, without_optimizer
 from shardbook.models.quantized import quantized_names
 from shardbook.storage.location import Location, PathLike, locate
@@ -20,7 +23,10 @@ from shardbook.text import count, format_table, parse_size
 from shardbook.tools.alignment import weights_like, weights_of
 from shardbook.tools.mapping import TARGETS, for_format
 from shardbook.tools.mean import Mean
-from shardbook.tools.run_folder import Entry, reason_to_set_aside, step_of, survey
+from shardbook.tools.other_files import account_for_files, account_for_skipped, describe_dropped_files
+from shardbook.tools.run_folder import Entry, step_of
+from shardbook.tools.runs import Run
+from shardbook.tools.saves import EXPORTED
 from shardbook.tools.scanning import Progress, meter, scan_bytes
 
 
@@ -92,7 +98,7 @@ def average(
         decay: Give each input this fraction of the weight of the next newer one.
         to: The format to write. The default is the newest input's, or torch_dist if Shardbook does not write that.
         no_optimizer: Leave the optimizer state out.
-        overwrite: Replace the output if it exists.
+        overwrite: Replace the checkpoint at `output`, if there is one. Other files in its folder stay.
         max_memory: The most memory to use for tensor data.
         progress: Called with the bytes written and the bytes to write.
         team: The ranks that share the work. All must make the same call.
@@ -106,10 +112,13 @@ def average(
     _check_selection(sources, output, checkpoint_dir, name_prefix, steps, last)
     with team.together():
         skipped: dict[str, str] = {}
-        if checkpoint_dir is not None:
+        if checkpoint_dir is None:
+            inputs = [registry.open(source) for source in sources]
+        else:
             # A running job may finish a save meanwhile, so one rank decides for all.
-            sources, skipped = team.from_leader(lambda: _choose(locate(checkpoint_dir), steps, last))
-        inputs = _open_all(sources)
+            chosen, skipped = team.from_leader(lambda: _choose(Run(checkpoint_dir), steps, last))
+            sources, inputs = list(chosen), [_weights(locate(path), step) for path, step in chosen.items()]
+        _require_real_values(inputs)
         oldest_first = _by_age(inputs)
         shares, newest = _shares(oldest_first, weights, decay), inputs[oldest_first[-1]]
         used = [
@@ -124,6 +133,7 @@ def average(
         if output is None:
             name = "-".join([str(name_prefix), *(["_".join(map(str, steps))] if steps else []), "averaged"])
             output = locate(checkpoint_dir or ".") / name
+        account_for_files(sources[oldest_first[-1]], newest, result, locate(output), ledger := Ledger())
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),
@@ -131,11 +141,10 @@ def average(
             team=team,
             inputs=tuple(each.location for each in inputs if each.location is not None),
         )
-    registry.write(result, output, to, options)
+    account_for_skipped(registry.write(result, output, to, options), ledger)
     copied, optimizer_notes = _account(newest, means, result)
-    return Average(
-        str(output), to, tuple(used), str(newest.location), len(means), copied, skipped, (*notes, *optimizer_notes)
-    )
+    notes += [*optimizer_notes, *describe_dropped_files(ledger)]
+    return Average(str(output), to, tuple(used), str(newest.location), len(means), copied, skipped, tuple(notes))
 
 
 def _check_selection(
@@ -164,25 +173,38 @@ def _check_selection(
         raise CheckpointError(f"--steps must name each step once, but is {list(steps)}. To favour one, use --weights.")
 
 
-def _reason_to_skip(entry: Entry) -> str | None:
-    if reason := entry.aside or entry.unfinished:
-        return reason
+def _reason_to_skip(run: Run, entry: Entry) -> str | None:
+    """Weights are all that an average needs, so a save that cannot be resumed will do."""
+    if entry.aside or entry.flaw:
+        return entry.aside or entry.flaw
     if entry.is_last_copy or entry.step is None:
         return "a -last copy" if entry.is_last_copy else "it has no step"
     try:
-        return reason_to_set_aside(registry.open(entry.location))
+        _weights(entry.location, entry.step)
     except DamagedCheckpointError as error:
         return str(error)
+    save = run.save(entry)
+    if save and save.shortfall == EXPORTED and any(each and not each.shortfall for each in map(run.save, run.entries)):
+        return EXPORTED  # of one of the run's own saves
+    return save.aside if save else None
 
 
-def _choose(run: Location, steps: Sequence[int] | None, last: int | None) -> tuple[list[str], dict[str, str]]:
-    """The paths to average, and why the run's other checkpoints are skipped."""
-    entries, skipped = survey(run), {}
+def _weights(save: Location, step: int) -> Checkpoint:
+    """The model in one of a run's saves, which may be one of several checkpoints in its folder."""
+    format, _ = identify_save(save)
+    is_inside = format is not None and registry.identify(save)[1] != WHOLE
+    checkpoint = registry.read(save, [format]) if format and is_inside else registry.open(save)
+    return checkpoint if step_of(checkpoint) is not None else replace(checkpoint, step=step)
+
+
+def _choose(run: Run, steps: Sequence[int] | None, last: int | None) -> tuple[dict[str, int], dict[str, str]]:
+    """The paths to average with their steps, and why the run's other checkpoints are skipped."""
+    folder, entries, skipped = run.folder, run.entries, {}
     by_step: dict[int, list[Entry]] = {}
     for entry in entries:
         if (steps and entry.step not in (None, *steps)) or (len(by_step) == last and entry.step not in by_step):
             continue
-        if reason := _reason_to_skip(entry):
+        if reason := _reason_to_skip(run, entry):
             skipped[entry.name] = reason
         elif entry.step is not None:
             by_step.setdefault(entry.step, []).append(entry)
@@ -191,19 +213,24 @@ def _choose(run: Location, steps: Sequence[int] | None, last: int | None) -> tup
     for step in steps or ():
         if step not in by_step:
             why = "".join(f" Skipped {each.name}: {skipped[each.name]}." for each in entries if each.step == step)
-            raise CheckpointError(f"{run} has no usable checkpoint of step {step}: {found}.{why}")
+            raise CheckpointError(f"{folder} has no usable checkpoint of step {step}: {found}.{why}")
     if len(by_step) < (last or 1):
-        raise CheckpointError(f"Cannot average {count(last, 'checkpoint') + ' of ' if last else ''}{run}: {found}.")
+        raise CheckpointError(f"Cannot average {count(last, 'checkpoint') + ' of ' if last else ''}{folder}: {found}.")
     chosen = list(steps or sorted(by_step))
     for step in chosen:
         if len(by_step[step]) > 1:
             twins = some(each.name for each in by_step[step])
-            raise CheckpointError(f"{run} has several checkpoints of step {step}: {twins}. List the ones to average.")
-    return [str(by_step[step][0].location) for step in chosen], skipped
+            raise CheckpointError(
+                f"{folder} has several checkpoints of step {step}: {twins}. List the ones to average."
+            )
+    used = [by_step[step][0] for step in chosen]
+    newest = by_step[max(chosen)][0]
+    if strangers := [each.name for each in used if each is not newest and not run.continues(newest, each)]:
+        warn(f"{some(strangers)} and {newest.name} may be from different runs. If so, list the checkpoints to average.")
+    return {str(each.location): each.step or 0 for each in used}, skipped
 
 
-def _open_all(sources: Sequence[PathLike]) -> list[Checkpoint]:
-    inputs = [registry.open(source) for source in sources]
+def _require_real_values(inputs: list[Checkpoint]) -> None:
     for each in inputs:
         codes = quantized_names(each) or [name for name, tensor in weights_of(each).items() if _is_codes(name, tensor)]
         if codes or each.format == "qnemo":
@@ -211,7 +238,10 @@ def _open_all(sources: Sequence[PathLike]) -> list[Checkpoint]:
                 f"{each.location} is quantized ({some(codes, 2) or each.format}), and the mean of codes with different "
                 "scales means nothing. Average the checkpoints from before quantization, and quantize the result."
             )
-    return inputs
+    if any("lora_A" in name for name in inputs[0].tensors):
+        warn(
+            "These are the factors of LoRA adapters. The product of their averages is not the average of the adapters."
+        )
 
 
 def _is_codes(name: str, tensor: LazyTensor) -> bool:

@@ -18,6 +18,7 @@ from shardbook.team import Team
 from shardbook.text import format_size, parse_size
 from shardbook.tools.locations import default_destination, exclusive
 from shardbook.tools.mapping import for_format
+from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
 from shardbook.tools.scanning import meter
 
 _DTYPES = {
@@ -61,7 +62,8 @@ class Conversion:
             *(f"  {note}" for note in self.notes),
         ]
         for reason, names in self.dropped.items():
-            lines += [f"Dropped {reason}:", f"  {some(names, 2 if max(map(len, names)) > 20 else 5)}"]
+            few = some(names, 2 if max(map(len, names)) > 20 else 5)
+            lines += [f"Dropped {reason}:", f"  {name_files(names) if reason.startswith('files') else few}"]
         if self.changed:
             lines += [
                 "Changed in the config:",
@@ -101,7 +103,7 @@ def convert(
         config: A Hugging Face config.json, for whatever the checkpoint does not say about its architecture.
         tokenizer: A tokenizer file or folder, in place of the checkpoint's.
         max_shard_size: The most tensor data in one file of a Hugging Face folder. The default is 5GB.
-        overwrite: Replace the output if it exists.
+        overwrite: Replace the checkpoint at `dst`, if there is one. Other files in its folder stay.
         max_memory: The most memory to use for tensor data.
         progress: Called with the bytes that this process has written, and its share of the total.
         team: The ranks that share the work, all making the same call. By default this process works alone.
@@ -132,6 +134,7 @@ def convert(
             kept, to, tp=tp, pp=pp, config=config, tokenizer=tokenizer, dtype=cast, ledger=ledger, keep_layout=False
         )
         options = replace(options, progress=meter(progress, output.nbytes // team.size))
+        account_for_files(src, source, output, dst and locate(dst), ledger)
 
     rule, reused = None, False
     if dst is None:
@@ -142,7 +145,7 @@ def convert(
             reused = _write_once(output, locate(path), to, options)
         dst = path
     else:
-        registry.write(output, dst, to, options)
+        account_for_skipped(registry.write(output, dst, to, options), ledger)
     sizes = len(output.tensors), output.nbytes
     return Conversion(
         str(source.location),

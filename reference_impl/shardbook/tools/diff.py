@@ -27,6 +27,7 @@ from shardbook.team import Team
 from shardbook.tensors import Computed, LazyTensor, dtype_name, finish_checks
 from shardbook.text import count, format_table
 from shardbook.tools.alignment import aligned, is_extra_state, layers_of
+from shardbook.tools.other_files import file_names, name_files
 from shardbook.tools.scanning import Progress, bits, first_where, for_each, meter, scan_bytes, widened
 
 _MOST_LINES = 20
@@ -54,13 +55,13 @@ class Difference:
 
     a: str
     b: str
-    #: Whether the tensors and the configs agree. The common state is listed, but does not count.
+    #: Whether the tensors and the configs agree. The common state and other files are listed, but do not count.
     equal: bool
     #: How many tensors were compared.
     compared: int
     #: The largest absolute difference between finite values, within the tolerance or not.
     largest_error: float
-    #: Names that one side lacks, by kind: ``weights``, ``optimizer state`` and ``extra state``.
+    #: Names that one side lacks, by kind: ``weights``, ``optimizer state``, ``extra state`` and ``files``.
     only_in_a: dict[str, list[str]]
     only_in_b: dict[str, list[str]]
     #: Here and below, each name has A's value and B's.
@@ -76,7 +77,10 @@ class Difference:
     def __str__(self) -> str:
         lines = [printable(line) for line in (f"A: {self.a}", f"B: {self.b}", *self.notes)]
         for side, missing in (("A", self.only_in_a), ("B", self.only_in_b)):
-            lines += [f"Only in {side}, {kind} ({len(names)}): {some(names)}" for kind, names in missing.items()]
+            for kind, names in missing.items():
+                lines.append(
+                    f"Only in {side}, {kind} ({len(names)}): {(name_files if kind == 'files' else some)(names)}"
+                )
         worst_first = sorted(self.changed.items(), key=lambda each: -(each[1].largest_error or math.inf))
         changes = [
             (name, f"{each.values:,} of {each.of:,}", _error(each.largest_error), list(each.at))
@@ -163,10 +167,14 @@ def diff(
     shapes = {name: (str(list(x.shape)), str(list(y.shape))) for name, (x, y) in pairs.items() if x.shape != y.shape}
     dtypes = {name: (dtype_name(x.dtype), dtype_name(y.dtype)) for name, (x, y) in pairs.items() if x.dtype != y.dtype}
     configs, common = _settings(ours.config, theirs.config), _settings(ours.common, theirs.common)
+    equal = not (only_in_a or only_in_b or shapes or changed or configs or (dtypes and not atol and not rtol))
+    in_a, in_b = file_names(a, opened[0]), file_names(b, opened[1])
+    for only, files in ((only_in_a, in_a - in_b), (only_in_b, in_b - in_a)):
+        only.update({"files": sorted(files)} if files else {})
     return Difference(
         a=str(opened[0].location),
         b=str(opened[1].location),
-        equal=not (only_in_a or only_in_b or shapes or changed or configs or (dtypes and not atol and not rtol)),
+        equal=equal,
         compared=len(names),
         largest_error=max((error for _, _, error in results), default=0.0),
         only_in_a=only_in_a,

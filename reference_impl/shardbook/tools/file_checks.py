@@ -4,13 +4,15 @@ import bisect
 import hashlib
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from shardbook import limits
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, printable
 from shardbook.formats.torch_load import is_torch_file
+from shardbook.formats.trainers import files_of_save
+from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import File, Location
 from shardbook.storage.output import MANIFEST, Manifest
 from shardbook.storage.record import Record, Run
@@ -76,6 +78,9 @@ class FileCheck:
         if self.digest is not None and file.size != self.digest.size:
             file.refuse_lfs_pointer()
             raise DamagedCheckpointError(f"{file} has {file.size:,} bytes, but was saved with {self.digest.size:,}.")
+        if self.digest is None and self.is_torch and (file.head(len(MAGIC)) == MAGIC or not file.size):
+            with parsing(file, "a torch.save archive"):
+                ZipReader(file)  # whose directory is at the very end
         return file
 
     def check_content(self, hashed: Hashed, names: dict[tuple[str, int], str]) -> bool:
@@ -108,18 +113,26 @@ class Listing:
 
     files: dict[str, FileCheck] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
+    #: Those of `files` that merely lie in the checkpoint's folder.
+    strangers: set[str] = field(default_factory=set)
 
     def add(self, location: Location) -> FileCheck:
         return self.files.setdefault(str(location), FileCheck(location, location.name.endswith(_TORCH_SUFFIXES)))
 
-    def add_all(self, location: Location, subfolders: bool) -> None:
-        """Add a lone file, or what a folder or a tar holds."""
-        if folder := as_folder(location):
-            self._walk(folder, _DEEPEST_FOLDER if subfolders else 0)
-        else:
+    def add_all(self, location: Location) -> None:
+        """Add a lone file, what a tar holds, or a folder's own files and whatever lies at its top."""
+        folder = as_folder(location)
+        if folder is None:
             self.add(location).is_torch = True
+        elif location.is_file():
+            self._walk(folder, lambda inner: True)
+        else:
+            own = {str(folder / name) for name in files_of_save(folder)}
+            holders = {name.rsplit("/", up)[0] for name in own for up in range(1, _DEEPEST_FOLDER + 1)}
+            self._walk(folder, holders.__contains__)
+            self.strangers = {name for name, check in self.files.items() if name not in own and not check.listed}
 
-    def _walk(self, folder: Location, depth: int) -> None:
+    def _walk(self, folder: Location, enters: Callable[[str], bool], depth: int = _DEEPEST_FOLDER) -> None:
         for child in folder.children():
             try:
                 if child.name == MANIFEST:
@@ -127,10 +140,10 @@ class Listing:
                         self.add(folder / name).digest = digest
                 elif child.name == INTEGRITY:
                     self._read_integrity(folder)
-                elif child.is_file():
+                elif child.is_file() and not is_bookkeeping(child.name):
                     self.add(child)
-                elif depth and child.is_dir() and not child.name.startswith(".") and not child.name.endswith(".sync"):
-                    self._walk(child, depth - 1)
+                elif depth and child.is_dir() and enters(str(child)) and not re.fullmatch(r"\..*|.*\.sync", child.name):
+                    self._walk(child, enters, depth - 1)
             except CheckpointError as error:
                 self.errors.append(str(error))
 
@@ -142,6 +155,16 @@ class Listing:
                 raise ValueError(f"it names the algorithm {body['algorithm']!r}")
             for name, digest in body["files"].items():
                 self.add(folder / name).sha256 = digest.lower()
+
+
+def check_files(locations: Iterable[Location], quick: bool) -> Iterator[str]:
+    """What is wrong with files that no checkpoint's reader looks at, such as a trainer's own."""
+    listing = Listing()
+    for check in map(listing.add, locations):
+        try:
+            check.check_size() if quick else check.check_content(Hashed(), {})
+        except CheckpointError as error:
+            yield str(error)
 
 
 class _Census(Unpickler):

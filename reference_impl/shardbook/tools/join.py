@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some
+from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some, warn
 from shardbook.formats import dcp_metadata, registry
+from shardbook.formats.destination import Destination
 from shardbook.formats.megatron_folder import MARKER
 from shardbook.formats.torch_dist import INDEX
-from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions, write_folder
+from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.storage.location import File, Location, PathLike, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.union import UnionLocation
@@ -76,7 +77,7 @@ def join(
     if not verification.ok:
         raise _refusal(whole, list(files), f"The joined checkpoint would be damaged: {some(verification.errors, 3)}")
     if output is not None:
-        _write(checkpoint, files, output, options, progress)
+        _write(checkpoint, whole, files, output, options, progress)
     total = sum(file.size for file in files.values())
     return Joined(
         None if output is None else str(locate(output)), len(files), total, _lacks(whole, files), verification
@@ -126,14 +127,19 @@ def _blocks(file: File, block_bytes: int) -> Iterator[bytes]:
 
 
 def _write(
-    checkpoint: Checkpoint, files: dict[str, File], target: PathLike, options: WriteOptions, progress: Progress | None
+    checkpoint: Checkpoint,
+    whole: Location,
+    files: dict[str, File],
+    target: PathLike,
+    options: WriteOptions,
+    progress: Progress | None,
 ) -> None:
     advance = meter(progress, sum(file.size for file in files.values()))
     markers = [name for marker in (INDEX, MARKER) for name in files if name.rpartition("/")[2] == marker]
 
     def fill(output: Output) -> None:
         for name in sorted(files.keys() - {MANIFEST, *markers}):
-            with output.create(name) as sink:
+            with output.create(name, files[name].size) as sink:
                 for block in _blocks(files[name], options.block_bytes):
                     sink.write(block)
                     advance(len(block))
@@ -141,7 +147,13 @@ def _write(
             output.write_marker(name, files[name].read_bytes())
 
     notes = {**checkpoint.notes, "joined_from": [str(member) for member in options.inputs]}
-    write_folder(dataclasses.replace(checkpoint, tensors={}, notes=notes), target, options, fill)
+    own = set(registry.own_files(whole))
+    extras = {name: file for name, file in files.items() if name not in own}
+    joined = dataclasses.replace(checkpoint, tensors={}, artifacts=extras, notes=notes)
+    destination = Destination(locate(target), joined, options, registry.FORMATS)
+    destination.write_folder(fill, MARKER if MARKER in own else None)
+    if destination.skipped:
+        warn(f"{target} already has other files named {some(destination.skipped)}, which are left as they are.")
 
 
 def _lacks(union: UnionLocation, names: Sequence[str] | dict[str, File]) -> dict[str, list[str]]:

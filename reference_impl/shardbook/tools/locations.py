@@ -6,13 +6,13 @@ import hashlib
 import json
 import os
 import re
-import socket
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from shardbook.errors import CheckpointError, some
+from shardbook.errors import CheckpointError
+from shardbook.storage.commit import require_shared
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
 from shardbook.team import Team
@@ -91,19 +91,11 @@ def exclusive(destination: Path, team: Team) -> Iterator[None]:
                 ) from error
 
         team.from_leader(open_lock)
-        team.agree(None if path.exists() else socket.gethostname(), lambda hosts: _require_shared(path.parent, hosts))
+        require_shared(path, path.parent, team)
         # Polling keeps the other ranks out of a collective that would time out during a long wait.
         while not team.from_leader(lambda: _try_lock(lock)):
             time.sleep(0.2)
         yield
-
-
-def _require_shared(folder: Path, blind_hosts: list[str | None]) -> None:
-    if hosts := sorted({host for host in blind_hosts if host}):
-        raise CheckpointError(
-            f"{folder} is not on a file system that all ranks share: {some(hosts, 20)} cannot see it. "
-            f"Set {VARIABLE} to a folder that every node mounts."
-        )
 
 
 def _try_lock(lock: Any) -> bool:

@@ -15,18 +15,19 @@ import torch
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some, warn
 from shardbook.formats import qnemo, registry
+from shardbook.formats.destination import Destination
 from shardbook.formats.safetensors import read_tensors, write_tensors
-from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions, protect_input
+from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.formats.yaml_config import yaml_bytes
 from shardbook.models import tensorrt_llm as trt
-from shardbook.storage.commit import Stage
+from shardbook.models.ledger import Ledger
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import File, Location, MemoryFile, PathLike, locate
 from shardbook.storage.output import Output
-from shardbook.team import Team
 from shardbook.tensors import Computed, LazyTensor, in_memory, resized
 from shardbook.text import format_size, format_table, parse_size
 from shardbook.tools.mapping import as_hf
+from shardbook.tools.other_files import account_for_files, account_for_skipped, describe_dropped_files
 from shardbook.tools.quantization.decoder import Decoder
 from shardbook.tools.quantization.layers import LayerReport, cast, quantize_layer
 from shardbook.tools.quantization.windows import DEFAULT_SAMPLES, read_windows
@@ -134,7 +135,7 @@ def quantize(
     options = WriteOptions(overwrite, parse_size(max_memory), inputs=inputs, compress=compress)
 
     tensors, layers = _outside_layers(decoder, model), []
-    with _scratch(target, options) as scratch:
+    with _scratch(target, hf, options) as scratch:
         hidden = None if windows is None else decoder.embed(windows)
         for index in range(model.layers):
             stored, report = quantize_layer(decoder, index, hidden, model, scheme, rounding == "compensated")
@@ -144,8 +145,10 @@ def quantize(
                 progress(index + 1, model.layers)
         settings = {"producer": {"name": "shardbook", "version": _version()}, **settings}
         result = Checkpoint("qnemo", tensors, config=settings, artifacts=artifacts)
-        qnemo.write(result, target, options)
-    tokens, notes = 0 if windows is None else windows.numel(), list(_notes(decoder.config, model))
+        account_for_files(src, source, result, target, ledger := Ledger())
+        account_for_skipped(registry.write(result, target, "qnemo", options), ledger)
+    tokens = 0 if windows is None else windows.numel()
+    notes = [*_notes(decoder.config, model), *describe_dropped_files(ledger)]
     return QuantizeReport(str(target), algorithm, tp, pp, tokens, hf.nbytes, result.nbytes, layers, notes)
 
 
@@ -206,13 +209,11 @@ def _check_layout(model: trt.Model) -> None:
 
 
 @contextlib.contextmanager
-def _scratch(target: Location, options: WriteOptions) -> Iterator[Output]:
+def _scratch(target: Location, source: Checkpoint, options: WriteOptions) -> Iterator[Output]:
     """A folder for finished layers. Making it beside the target also shows, before any work, that it can be written."""
-    for source in options.inputs:
-        protect_input(source, target)
-    stage = Stage(target, Team(), overwrite=options.overwrite, single_file=options.compress)
+    stage = Destination(target, source, options, registry.FORMATS).stage(qnemo.CONFIG, options.compress)
     try:
-        if isinstance(target, LocalLocation):
+        if stage.is_staged:
             yield stage.output
         else:
             with tempfile.TemporaryDirectory() as folder:

@@ -1,32 +1,43 @@
-"""What the names in a run's folder say, under the conventions of NeMo, Lightning, Megatron-LM and DeepSpeed."""
+"""What the names in a run's folder say: which entries are saves, of which step, and of which series."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.errors import CheckpointError
+from shardbook.errors import ChangedError, CheckpointError
 from shardbook.formats import registry
-from shardbook.formats.zero_folder import is_tag_folder, pointed_tags
-from shardbook.storage.commit import STAGING_NAME, holds_checkpoint
-from shardbook.storage.location import Location
+from shardbook.formats.format import WHOLE, State
+from shardbook.formats.megatron_lm import TRACKER
+from shardbook.formats.trainers import BRIDGE_TRACKER, files_of_save, identify_save, load_record, tracked_step
+from shardbook.formats.zero_folder import pointed_tags
+from shardbook.storage.journal import STAGING_NAME, is_bookkeeping
+from shardbook.storage.location import Location, PathLike, locate
+from shardbook.storage.reading import REPLACED_NAME, settled
+from shardbook.tools.saves import EXPORTED, Save
 
-TRACKER = "latest_checkpointed_iteration.txt"
-#: The formats that are exported for inference, and that no trainer resumes from.
-_EXPORTS = ("nemo", "qnemo")
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|safetensors|nemo)$")
 _RANK_FOLDER = re.compile(r"mp_rank_\d+|tp_rank_\d+_pp_rank_\d+")
-_REPLACED = re.compile(r"\.(.*)\.replaced", re.DOTALL)
 # `iter_0000006`, `global_step6`, `run-step-6`, `checkpoint-6`, `6`.
 _COUNTED = re.compile(r"((?:.*[-_.])?(?:iter|iteration|step|checkpoint|ckpt)[-_]?|)(\d{1,18})", re.ASCII)
 # Lightning's `name--val_loss=4.53-step=6-consumed_samples=24.0`, with `-v1` if the name was taken.
-_METRIC = r"\w+=(?:-?[\d.]+(?:e[-+]?\d+)?|nan|inf)"
-_METRICS = re.compile(rf"([^=]*?){_METRIC}(?:-{_METRIC})*(?:-last)?(?:-v\d+)?", re.ASCII)
-_STEP = re.compile(r"(?<![^-_.])(?:step|iter|iteration)[-_=]?(\d{1,18})(?![^-_.])", re.ASCII)
-_PART_OF_A_SAVE = re.compile(
-    r".*\.(distcp|staging)|common\.pt|\.metadata|metadata\.json|shardbook\.json|(mp|tp)_rank_.*|weights|context"
+_FIELD = re.compile(r"(\w+)=(?:-?[\d.]+(?:e[-+]?\d+)?|nan|inf)", re.ASCII)
+_FIELDS = re.compile(rf"[^=]*?{_FIELD.pattern}(?:-{_FIELD.pattern})*(?:-last)?(?:-v\d+)?", re.ASCII)
+# The fields whose values change during a run. Any other, such as `seed=1`, may be what tells two runs apart.
+_VARYING = re.compile(
+    r"(?!(max|num|total|warmup)_)(\w*_)?(step|epoch|iter|iteration|samples|tokens|loss|acc|accuracy|wer|cer|ppl"
+    r"|perplexity|bleu|rouge\w*|f1|auc|auroc|score|error|r?mse|mae|m?iou|map|reward|top\d)",
+    re.IGNORECASE,
 )
+_STEP = re.compile(r"(?<![^-_.])(?:step|iter|iteration)[-_=]?(\d{1,18})(?![^-_.])", re.ASCII)
+# Anybody's checkpoint, in a format that we know or not.
+_LIKE_A_SAVE = re.compile(
+    r".*\.(pt|pth|ckpt|safetensors|q?nemo|distcp|metadata|zarray)([.-].*)?|shardbook\.json|trainer_state\.json"
+    r"|.*(model|weights|ckpt|checkpoint|optim|state|step|iter|epoch).*\.(bin|pkl|npz|h5|keras|msgpack|tar|gz|zip|index)"
+)
+_DEEPEST_SAVE = 6
 
 
 @dataclass(frozen=True)
@@ -37,13 +48,13 @@ class Entry:
     location: Location
     #: The step in its name or, failing that, in its content.
     step: int | None = None
-    #: What its name shares with the other saves of its run, or None if somebody named it by hand.
-    series: str | None = None
     #: Why it cannot be used, if its name or a marker already says so.
-    unfinished: str | None = None
+    flaw: str | None = None
+    #: Whether that is because its save never finished.
+    is_unfinished: bool = False
     #: Why it is not one of the run's training checkpoints, though it may be whole.
     aside: str | None = None
-    #: The files that belong to it besides `location`: other ranks' and the EMA weights.
+    #: What belongs to it besides `location`: other ranks' files, the EMA weights, NeMo's marker.
     companions: tuple[Location, ...] = ()
 
     @property
@@ -58,6 +69,8 @@ def _stem(name: str) -> str:
 
 def step_in_name(name: str) -> int | None:
     """The 6 in ``iter_0000006`` or ``gpt--val_loss=4.53-step=6-consumed_samples=24.0``."""
+    if name.startswith("hpc_ckpt_"):  # Lightning counts requeues there
+        return None
     if counted := _COUNTED.fullmatch(_stem(name)):
         return int(counted[2])
     steps = _STEP.findall(_stem(name))
@@ -70,30 +83,59 @@ def step_of(checkpoint: Checkpoint) -> int | None:
     return checkpoint.step if checkpoint.step or named is None else named  # a .ckpt that has no step says 0
 
 
-def _series(name: str) -> str | None:
-    match = _COUNTED.fullmatch(_stem(name)) or _METRICS.fullmatch(_stem(name))
-    return match[1] if match else None
+def series(name: str, metrics: Collection[str] = ()) -> str | None:
+    """What a name shares with the other saves of its run, or None if somebody chose it by hand."""
+
+    def blanked(field: re.Match[str]) -> str:
+        return f"{field[1]}=" if _VARYING.fullmatch(field[1]) or field[1] in metrics else field[0]
+
+    stem = _stem(name)
+    if counted := _COUNTED.fullmatch(stem):
+        return counted[1].replace("tmp-checkpoint-", "checkpoint-") + name.removeprefix(stem)
+    return (
+        _FIELD.sub(blanked, stem).replace("=-last", "=") + name.removeprefix(stem) if _FIELDS.fullmatch(stem) else None
+    )
 
 
 def tracked_names(run: Location) -> dict[str, str]:
-    """The checkpoints that Megatron-LM and DeepSpeed would resume from, each with the file that says so."""
-    tracked = {}
-    try:
-        tracked = dict.fromkeys(pointed_tags(run), "`latest`")
-        if (run / TRACKER).is_file():
-            text = (run / TRACKER).file().read_text().strip()
-            tracked[f"iter_{int(text):07d}" if re.fullmatch(r"[0-9]{1,18}", text) else text] = TRACKER
-    except CheckpointError:
-        pass  # a pointer that cannot be read points at nothing
+    """The saves that the run's trainer would resume from, each with the file that says so."""
+    tracked = dict.fromkeys(pointed_tags(run), "`latest`")
+    with contextlib.suppress(CheckpointError, KeyError, TypeError, ValueError):  # an unreadable pointer names nothing
+        tracked[f"iter_{int(load_record(run / BRIDGE_TRACKER)['step']):07d}"] = BRIDGE_TRACKER
+    with contextlib.suppress(CheckpointError):
+        if (step := tracked_step(run)) is None:
+            tracked[(run / TRACKER).file().read_text().strip()] = TRACKER
+        else:
+            is_verl = any(name.startswith("global_step_") for name in run.names())
+            tracked[f"global_step_{step}" if is_verl else f"iter_{step:07d}"] = TRACKER
     return tracked
 
 
-def survey(run: Location) -> list[Entry]:
-    """The entries of `run`, newest first. Reads names, and the metadata of those whose names have no step."""
-    if not run.is_dir():
-        raise CheckpointError(f"{run} is not a folder. Give the folder that the run saves its checkpoints in.")
-    if holds_checkpoint(run) or is_tag_folder(run):
-        raise CheckpointError(f"{run} is itself a checkpoint. Give the folder that holds it, {run.parent}.")
+def find_run(directory: PathLike) -> tuple[Location, list[Entry]]:
+    """The folder that holds a run's saves, and its entries, newest first.
+
+    That is `directory`, or the ``checkpoints`` or ``checkpoint`` in it, as NeMo, Lightning and torchtitan make.
+    """
+    given = locate(directory)
+    if not given.is_dir():
+        raise CheckpointError(f"{given} is not a folder. Give the folder that the run saves its checkpoints in.")
+    inner = [given / name for name in ("checkpoints", "checkpoint") if (given / name).is_dir()]
+    runs = [(run, _survey(run)) for run in (*inner, given) if run is given or not registry.own_files(run)]
+
+    def newest(run: tuple[Location, list[Entry]]) -> int:
+        own = [each for each in run[1] if not (each.aside or os.path.islink(str(each.location)))]
+        return max((each.step or 0 for each in own if run[0] is not given or each.step is not None), default=-1)
+
+    run, entries = max(runs, key=lambda run: (newest(run), bool(run[1]) and run[0] is not given, bool(run[1])))
+    # The Trainer puts the final model beside its saves, so holding a checkpoint does not rule a folder out.
+    has_saves = any(series(entry.name) for entry in entries) or tracked_names(run)
+    if not has_saves and identify_save(given)[1] == WHOLE and files_of_save(given):
+        raise CheckpointError(f"{given} is itself a checkpoint. Give the folder that holds it, {given.parent}.")
+    return run, entries
+
+
+def _survey(run: Location) -> list[Entry]:
+    """Reads names, and the metadata of the saves whose names have no step."""
     places = _places(run)
     entries = [entry for name in places for entry in _entry(name, places)]
     # At one step, the resume point comes first: it is the one that the trainer itself would take.
@@ -108,7 +150,7 @@ def _places(run: Location) -> dict[str, list[Location]]:
             for file in child.children():
                 if file.name.endswith(".ckpt"):
                     places.setdefault(file.name, []).append(file)
-        elif (waiting := _REPLACED.fullmatch(child.name)) and not (run / waiting[1]).exists():
+        elif (waiting := REPLACED_NAME.fullmatch(child.name)) and not (run / waiting[1]).exists():
             places[waiting[1]] = [run / waiting[1]]
         else:
             places.setdefault(child.name, []).insert(0, child)
@@ -120,57 +162,80 @@ def _entry(name: str, places: dict[str, list[Location]]) -> Iterator[Entry]:
     stem = _stem(name)
     if staging := STAGING_NAME.fullmatch(name):
         if not _stem(staging[1]).endswith("-averaged"):
-            yield Entry(name, location, step_in_name(staging[1]), unfinished="a save that is running, or was killed")
+            yield Entry(name, location, step_in_name(staging[1]), "a save that is running, or was killed")
         return
     if name.endswith("-unfinished"):
         if name.removesuffix("-unfinished") not in map(_stem, places):
-            yield Entry(name, location, step_in_name(name), unfinished="the marker of a save that left nothing else")
+            yield Entry(name, location, step_in_name(name), "the marker of a save that left nothing else")
         return
-    if name.startswith(".") or not _is_a_save(location, numbered=_series(name) is not None):
+    related = (f"{stem}-EMA", f"{stem}-EMA.ckpt", f"{stem}-unfinished")
+    companions = (*other_ranks, *(each for other in related for each in places.get(other, ())))
+    entry = (
+        None if name.startswith(".") else _as_found(Entry(name, location, step_in_name(name), companions=companions))
+    )
+    if entry is None:
         return
-    ema = [each for suffix in ("", ".ckpt") for each in places.get(f"{stem}-EMA{suffix}", ())]
-    entry = Entry(name, location, step_in_name(name), _series(name), companions=(*other_ranks, *ema))
     if stem.endswith("-EMA"):
         yield replace(entry, aside="the EMA companion of another checkpoint")
     elif stem.endswith("-averaged"):
         yield replace(entry, step=None, aside="an earlier average")
     elif name.endswith(".nemo"):
-        yield replace(entry, aside="an exported model")
+        yield replace(entry, aside=EXPORTED)
     elif f"{stem}-unfinished" in places:
-        yield replace(entry, unfinished=f"its save is not finished: {stem}-unfinished is still there")
-    elif location.is_dir() and os.access(str(location), os.R_OK) and all(map(STAGING_NAME.fullmatch, location.names())):
-        yield replace(entry, unfinished="its save has only just begun, or was killed")
+        yield replace(entry, flaw=f"its save is not finished: {stem}-unfinished is still there", is_unfinished=True)
     else:
-        yield entry if entry.step is not None else _with_stored_step(entry)
+        yield entry if entry.step is not None or entry.flaw or entry.aside else _with_stored_step(entry)
 
 
-def _is_a_save(location: Location, numbered: bool) -> bool:
-    if location.is_file():
-        return bool(_SUFFIX.search(location.name)) and (numbered or location.name.endswith((".ckpt", ".nemo")))
-    if not location.is_dir():
-        return numbered and location.name not in location.parent.names()  # between the two renames of an overwrite
+def _as_found(entry: Entry) -> Entry | None:
+    """`entry` with what its format says of it, or None if it is no save."""
+    is_numbered = series(entry.name) is not None
+    if entry.location.is_file():
+        is_save = _SUFFIX.search(entry.name) and (is_numbered or entry.name.endswith((".ckpt", ".nemo")))
+        return entry if is_save else None
     try:
-        names = location.names()
-    except CheckpointError:
-        return numbered
-    if holds_checkpoint(location) or is_tag_folder(location) or any(map(_PART_OF_A_SAVE.fullmatch, names)):
-        return True
-    return numbered and (not names or any((child / ".zarray").is_file() for child in location.children()))
+        folder = settled(entry.location)
+        if not folder.is_dir():
+            return None
+        _, found = identify_save(folder)
+        if found.state is State.UNFINISHED:
+            return replace(entry, flaw=found.reason, is_unfinished=True)
+        if found == WHOLE and files_of_save(folder):  # which a whole other run does not have
+            return entry
+        if is_numbered and all(map(is_bookkeeping, folder.names())):
+            return replace(entry, flaw="its save has only just begun, or was killed", is_unfinished=True)
+        if is_numbered and any(traces(folder)):
+            return replace(entry, flaw="it is not a save of any trainer or format that Shardbook knows")
+    except CheckpointError as error:
+        return replace(entry, flaw=str(error)) if is_numbered else None
+    return None
 
 
 def _with_stored_step(entry: Entry) -> Entry:
     try:
-        checkpoint = registry.open(entry.location)
+        save = Save.read(entry.location)
+    except ChangedError:
+        raise
     except CheckpointError as error:
-        return replace(entry, unfinished=str(error))
-    aside = reason_to_set_aside(checkpoint)
-    if aside is None and checkpoint.step is None and entry.name != "release" and not entry.is_last_copy:
+        return replace(entry, flaw=str(error))
+    aside = save.aside
+    if aside is None and save.step is None and entry.name != "release" and not entry.is_last_copy:
         aside = "it has no step, in its name or inside"
-    return replace(entry, step=checkpoint.step, aside=aside)
+    return replace(entry, step=save.step, aside=aside)
 
 
-def reason_to_set_aside(checkpoint: Checkpoint) -> str | None:
-    """Why a whole checkpoint is not one that its run saved while training."""
-    if "average" in checkpoint.notes:
-        return "an earlier average"
-    return "an exported model" if checkpoint.format in _EXPORTS else None
+def traces(folder: Location, depth: int = 0) -> Iterator[str]:
+    """The relative name of everything below `folder` that looks like somebody's save, or may hide one."""
+    for child in folder.children():
+        name, counted = child.name, _COUNTED.fullmatch(child.name)
+        # Deeper down, a bare number is more likely a job's or a date's.
+        is_numbered = counted and (counted[1] or not depth) and not child.is_file()
+        if is_numbered or _LIKE_A_SAVE.fullmatch(name) or name == TRACKER:
+            yield name
+        elif not child.exists():
+            yield from [f"{name} (a broken link)"] if re.search("checkpoint|ckpt|last|latest", name) else []
+        elif child.is_dir() and depth < _DEEPEST_SAVE and not re.fullmatch(r"\..*|site-packages|lost\+found", name):
+            try:
+                yield from (f"{name}/{inner}" for inner in traces(child, depth + 1))
+            except CheckpointError:
+                yield f"{name} (which cannot be listed)"

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 
 from shardbook.checkpoint import Checkpoint, SavedObject
-from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some
+from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, printable, some
 from shardbook.formats import registry
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
 from shardbook.models.buckets import Padding, bucket_padding
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.output import Manifest
+from shardbook.storage.reading import unchanged
 from shardbook.storage.record import Record
 from shardbook.team import Team
 from shardbook.tensors import LazyTensor, Mosaic, records_of
@@ -135,8 +136,13 @@ def verify(
     """
     team = (team or Team()).for_long_jobs()
     try:
-        with team.together():
+        with team.together(), contextlib.ExitStack() as reading:
+            # A checkpoint that is replaced meanwhile would look damaged, though neither version is.
+            if not isinstance(path, Checkpoint):
+                reading.enter_context(unchanged(locate(path)))
             checkpoint = path if isinstance(path, Checkpoint) else _open_what_remains(path)
+            if checkpoint.location is not None:
+                reading.enter_context(unchanged(checkpoint.location))
             return _verify(checkpoint, quick, scan_bytes(max_memory), progress, team)
     except DamagedCheckpointError as error:
         return Verification(str(path), False, errors=(str(error),))
@@ -162,8 +168,7 @@ def _verify(
 ) -> Verification:
     found, listing = _Findings(), Listing()
     if checkpoint.location is not None:
-        # The subfolders of a model repository are other things: earlier checkpoints, other exports.
-        listing.add_all(checkpoint.location, subfolders=checkpoint.format != "hf")
+        listing.add_all(checkpoint.location)
     found.errors.update(checkpoint.problems, listing.errors)
 
     chunks = team.share(list(_chunks(checkpoint)), _Chunk.size)
@@ -291,6 +296,8 @@ def _check_files(files: list[FileCheck], run: Callable[[FileCheck], object], fou
     def attempt(check: FileCheck) -> None:
         try:
             run(check)
+        except ChangedError:
+            raise
         except CheckpointError as error:
             found.file_errors[str(check.location)] = str(error)
 
@@ -300,10 +307,14 @@ def _check_files(files: list[FileCheck], run: Callable[[FileCheck], object], fou
 def _report(checkpoint: Checkpoint, listing: Listing, found: _Findings, quick: bool) -> Verification:
     # A damaged tensor also fails its file's checksum, which is no news.
     already_named = {error.partition(" is ")[0] for error in found.errors}
-    errors = found.errors | {error for file, error in found.file_errors.items() if file not in already_named}
+    file_errors = {file: error for file, error in found.file_errors.items() if file not in already_named}
+    beside = {
+        f"{file_errors.pop(file)} It is no part of the checkpoint." for file in listing.strangers & set(file_errors)
+    }
+    errors = found.errors | set(file_errors.values())
     diverged, unclear = _judge_non_finite(checkpoint, found)
     errors |= diverged
-    warnings = sorted(found.warnings | unclear) + [
+    warnings = sorted(found.warnings | unclear | beside) + [
         f"The region {box} of {where} is all zeros, unlike the rest of the tensor. {_LOST_WRITE}"
         for (name, box), where in sorted(found.zero_chunks.items())
         if name in found.with_values

@@ -14,9 +14,11 @@ from shardbook.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 from shardbook.dist_checkpointing.serialization import get_default_save_sharded_strategy
 from shardbook.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
 from shardbook.errors import CheckpointError
-from shardbook.formats import moments, state_dicts
-from shardbook.formats.megatron_folder import MARKER
+from shardbook.formats import moments, registry, state_dicts
+from shardbook.storage import commit
+from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import locate
+from shardbook.storage.reading import unchanged
 from shardbook.team import Team
 
 try:
@@ -90,9 +92,9 @@ class DistributedCheckpointIO(CheckpointIO):
         """Read this rank's part of the checkpoint onto the CPU. Collective."""
         if locate(path).is_file():
             return TorchCheckpointIO().load_checkpoint(os.fspath(path), **options)
-        with Team.current().together():
+        with Team.current().together(), unchanged(locate(path)):
             wanted = self._wanted(dist_checkpointing.load_tensors_metadata(path))
-        checkpoint = dist_checkpointing.load({"shards": wanted}, path, validate_access_integrity=False)
+            checkpoint = dist_checkpointing.load({"shards": wanted}, path, validate_access_integrity=False)
         tensors = checkpoint.pop("shards", {})
         weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(moments.PREFIX)}
         checkpoint["state_dict"] = state_dicts.as_state_dict(weights | checkpoint.get("state_dict", {}), checkpoint)
@@ -112,13 +114,15 @@ class DistributedCheckpointIO(CheckpointIO):
         return wanted | {key: whole for key, whole in stored.items() if key not in taken}
 
     def remove_checkpoint(self, path: _Path) -> None:
-        """Delete a checkpoint, its marker first, so that a half-deleted one is not taken for whole."""
-        if os.path.islink(path):
-            os.unlink(path)
+        """Delete a checkpoint. Other files in its folder stay."""
+        location = locate(path)
+        if isinstance(location, LocalLocation):
+            commit.remove(location.path, lambda: registry.own_files(location))
             return
-        files, name = fsspec.url_to_fs(os.fspath(path))
-        for doomed in filter(files.exists, (f"{name}/{MARKER}", name)):
-            files.rm(doomed, recursive=True)
+        store, root = fsspec.url_to_fs(os.fspath(path))
+        # The marker is first, so a half-deleted checkpoint is not taken for whole.
+        for doomed in [root] if location.is_file() else [f"{root}/{name}" for name in registry.own_files(location)]:
+            store.rm(doomed)
 
 
 def _is_weight(name: str, value: Any) -> bool:

@@ -8,7 +8,7 @@ from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedStateDict
 from shardbook.dist_checkpointing.reading import read_object
 from shardbook.dist_checkpointing.strategies.base import LoadCommonStrategy, SaveCommonStrategy
 from shardbook.formats.megatron_folder import COMMON, as_common_state
-from shardbook.formats.torch_dist import INDEX, TorchDistShards
+from shardbook.formats.torch_dist import TorchDistShards, index_names
 from shardbook.formats.torch_load import torch_load
 from shardbook.formats.torch_save import torch_save
 from shardbook.formats.zarr import object_files
@@ -27,14 +27,17 @@ class TorchCommonSaveStrategy(SaveCommonStrategy):
 
     def save_common(self, common_state_dict: StateDict, checkpoint_dir: Path) -> None:
         if Team.current().leads:
-            with Job.of(checkpoint_dir).output.create(COMMON) as sink:
-                torch_save(common_state_dict, sink)
+            _save(common_state_dict, checkpoint_dir, COMMON)
 
     def save_sharded_objects(self, sharded_objects_state_dict: ShardedStateDict, checkpoint_dir: Path) -> None:
         for shard in nested_values(sharded_objects_state_dict):
             if is_main_replica(shard.replica_id):
-                with Job.of(checkpoint_dir).output.create(f"{shard.unique_key}.pt") as sink:
-                    torch_save(shard.data, sink)
+                _save(shard.data, checkpoint_dir, f"{shard.unique_key}.pt")
+
+
+def _save(value: object, checkpoint_dir: Path, name: str) -> None:
+    with Job.of(checkpoint_dir).output.create(name) as sink:
+        torch_save(value, sink)
 
 
 class TorchCommonLoadStrategy(LoadCommonStrategy):
@@ -46,7 +49,7 @@ class TorchCommonLoadStrategy(LoadCommonStrategy):
 
     def load_common(self, checkpoint_dir: Path) -> StateDict:
         job = Job.of(checkpoint_dir)
-        if not (job.location / COMMON).exists() and (job.location / INDEX).exists():
+        if not (job.location / COMMON).exists() and index_names(job.location):
             return job.shards(TorchDistShards).common()[0]
         file = (job.location / COMMON).file()
         return as_common_state(torch_load(file, verify=job.verify), file)

@@ -1,0 +1,149 @@
+"""What a format knows of the files at a location: whether they are one of its checkpoints, and which belong to it."""
+
+import contextlib
+import enum
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import CheckpointError, parsing
+from shardbook.storage.journal import is_bookkeeping
+from shardbook.storage.location import Location
+from shardbook.storage.output import MANIFEST, Manifest
+from shardbook.storage.sink import Digest
+
+if TYPE_CHECKING:
+    from shardbook.formats.destination import Destination
+    from shardbook.formats.writing import WriteOptions
+
+_EDITABLE_BYTES = 1 << 20
+
+
+class State(enum.Enum):
+    """How much of a checkpoint there is, going by names and markers. Only reading it can show damage."""
+
+    NONE = "none"
+    #: A piece that means nothing alone, such as one rank's file.
+    PART = "part"
+    #: A save that is still running, or was cut off.
+    UNFINISHED = "unfinished"
+    WHOLE = "whole"
+
+
+class Found(NamedTuple):
+    state: State
+    #: For a part or an unfinished save, what to tell the user.
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return self.state is not State.NONE
+
+
+NONE, WHOLE = Found(State.NONE), Found(State.WHOLE)
+
+
+def unfinished(reason: str) -> Found:
+    return Found(State.UNFINISHED, reason)
+
+
+class Format(NamedTuple):
+    """All that the rest of the package knows about one way of laying a checkpoint out in files.
+
+    A pattern is a relative path whose parts are regular expressions. A last part of ``**`` stands for all below.
+    """
+
+    name: str
+    detect: Callable[[Location], Found]
+    read: Callable[[Location], Checkpoint]
+    write: "Callable[[Checkpoint, Destination, WriteOptions], None] | None" = None
+    #: The file that is written last, and so says that a folder is whole.
+    marker: str | None = None
+    #: Patterns of the files that a folder of this format owns.
+    owns: tuple[str, ...] = ()
+    #: The further files that it owns, which only its content can tell.
+    also_owns: Callable[[Location], Iterable[str]] = lambda folder: ()
+    #: Patterns of files that may have come with the checkpoint or been added later, such as a tokenizer's.
+    companions: tuple[str, ...] = ()
+    #: Patterns of its files that would open alone, and give only a piece of it.
+    pieces: tuple[str, ...] = ()
+
+    def find(self, location: Location) -> Found:
+        """What this format makes of `location`."""
+        for pattern in self.pieces if location.is_file() else ():
+            folder = location
+            for part in reversed(pattern.split("/")):
+                if not re.fullmatch(part, folder.name):
+                    break
+                folder = folder.parent
+            else:
+                if self.detect(folder):
+                    return part_of(location, self, folder)
+        return self.detect(location)
+
+    def files(self, folder: Location, replaced_by: Collection[str] = ()) -> list[str]:
+        """The files in `folder` that belong to its checkpoint, with the marker first. It may be damaged.
+
+        Companions that were added to a checkpoint of ours count only if it is `replaced_by` one that brings its own.
+        """
+        if not folder.is_dir():
+            return []
+        names = {*matching(folder, self.owns), *(name for name in self.also_owns(folder) if (folder / name).is_file())}
+        listed = manifest_files(folder, certain=names)
+        is_listed = not names.isdisjoint(listed)
+        came_with_it = not is_listed and self.detect(folder) == WHOLE
+        if came_with_it or any(re.fullmatch(each, name) for each in self.companions for name in replaced_by):
+            names.update(matching(folder, self.companions))
+        return sorted(names.union(listed if is_listed else ()), key=lambda name: (name != self.marker, name))
+
+    def would_claim(self, name: str) -> bool:
+        """Whether a new file or folder of this name could be taken for a part of the checkpoint beside it."""
+        return any(re.fullmatch(pattern.partition("/")[0], name) for pattern in (*self.owns, *self.companions))
+
+
+def part_of(location: Location, format: Format, folder: Location) -> Found:
+    return Found(State.PART, f"{location} is part of the {format.name} checkpoint {folder}. Give that folder instead.")
+
+
+def candidates(location: Location, formats: Sequence[Format]) -> Iterator[tuple[Format, Found]]:
+    """The formats that recognise `location`, best first. What is whole goes before stray traces of something else."""
+    traces = []
+    for format in formats:
+        with parsing(location, "a checkpoint"):
+            found = format.find(location)
+        if found == WHOLE or (found and location.is_file()):
+            yield format, found
+        elif found:
+            traces.append((format, found))
+    yield from traces
+
+
+def matching(folder: Location, patterns: Iterable[str]) -> Iterator[str]:
+    """The relative name of each file below `folder` that fits one of the `patterns`."""
+    names = [name for name in folder.names() if not is_bookkeeping(name)] if folder.is_dir() else []
+    for pattern in patterns:
+        first, _, rest = pattern.partition("/")
+        if first == "**":
+            yield from folder.files(is_bookkeeping)
+            continue
+        for name in filter(re.compile(first).fullmatch, names):
+            if rest:
+                yield from (f"{name}/{inner}" for inner in matching(folder / name, [rest]))
+            elif not (folder / name).is_dir():
+                yield name
+
+
+def manifest_files(folder: Location, certain: Collection[str] = ()) -> list[str]:
+    """The manifest and the files that it lists, less any that is not `certain` and that somebody has edited since."""
+
+    def is_ours(name: str, digest: Digest) -> bool:
+        if name in certain or not (folder / name).is_file():
+            return name in certain
+        file = (folder / name).file()
+        return file.size == digest.size and (file.size > _EDITABLE_BYTES or Digest.of(file.read_bytes()) == digest)
+
+    with contextlib.suppress(CheckpointError):  # one that cannot be read shows nothing
+        if (manifest := Manifest.read(folder)).files:
+            others = [name for name in manifest.others if (folder / name).is_file()]
+            return [MANIFEST, *others, *(name for name, digest in manifest.files.items() if is_ours(name, digest))]
+    return []

@@ -1,0 +1,91 @@
+"""What a commit needs of a local folder: listing, syncing and permissions. Nothing here follows a link."""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def is_real_folder(path: Path) -> bool:
+    """Whether `path` is a folder, and not a link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def entries(folder: Path) -> Iterator[str]:
+    """The relative name of every file, link and empty folder below `folder`."""
+    waiting = [""]
+    for prefix in waiting:
+        with os.scandir(folder / prefix) as listing:
+            children = list(listing)
+        if prefix and not children:
+            yield prefix.removesuffix("/")
+        for child in children:
+            if child.is_dir(follow_symlinks=False):
+                waiting.append(f"{prefix}{child.name}/")
+            else:
+                yield prefix + child.name
+
+
+def folders_above(name: str) -> list[str]:
+    """``["a", "a/b"]`` for ``a/b/c``."""
+    return [name[:at] for at, character in enumerate(name) if character == "/"]
+
+
+def first_link(folder: Path, name: str) -> str:
+    """`name`, or the link that the way to it leads through. What lies behind a link is not inside `folder`."""
+    return next((above for above in folders_above(name) if os.path.islink(folder / above)), name)
+
+
+def idle_seconds(path: Path) -> float:
+    """How long it is since anything at or below `path` was written."""
+    try:
+        below = [path / name for name in entries(path)] if is_real_folder(path) else []
+        return time.time() - max(os.lstat(each).st_mtime for each in (path, *below))
+    except OSError:
+        return 0  # it is changing at this moment, or is not ours to look into
+
+
+def sync_folder(folder: str | Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # network file systems and buckets
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def copy_permissions(old: Path, new: Path) -> bool:
+    """Give `new` the mode, owner, group and access list of `old`. False if it has ended up with others."""
+
+    def permissions(path: Path) -> tuple[int, int, int]:
+        status = os.lstat(path)
+        return status.st_mode, status.st_uid, status.st_gid
+
+    mode, user, group = wanted = permissions(old)
+    if stat.S_IFMT(mode) != stat.S_IFMT(os.lstat(new).st_mode):
+        return False
+    for owner in ((-1, group), (user, -1)):  # any member may set the group, and only root the user
+        with contextlib.suppress(OSError):
+            os.chown(new, *owner)
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+        os.utime(new)
+    return permissions(new) == wanted
+
+
+def is_visible(path: Path) -> bool:
+    """Whether `path` exists, even if another machine has only just made it.
+
+    NFS remembers for up to a minute that a name was not there, until the folder that holds the name is listed.
+    """
+    if not os.path.exists(path):
+        for folder in reversed(path.absolute().parents):
+            with contextlib.suppress(OSError), os.scandir(folder) as listing:
+                next(listing, None)
+    return os.path.exists(path)
