@@ -1,7 +1,10 @@
 """Small checkpoints to damage, and ways to damage them. SHARDBOOK_THOROUGH=1 runs the campaigns at full size."""
 
+import itertools
 import os
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +66,17 @@ def snapshot(path):
     return {each: each.read_bytes() for each in files_of(path)}
 
 
+def put(file, text="mine"):
+    """Write a file of the user's."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text)
+    return file
+
+
+def names_below(folder):
+    return sorted(str(each.relative_to(folder)) for each in folder.rglob("*") if each.is_symlink() or each.is_file())
+
+
 def flip(file, offset, bit=0):
     """Flip one bit. Doing it again puts it back."""
     with open(file, "r+b") as stream:
@@ -93,3 +107,25 @@ def command(capsys, *arguments):
     with pytest.raises(SystemExit) as exit:
         main([str(each) for each in arguments])
     return exit.value.code, *capsys.readouterr()
+
+
+def killed_at(step, work):
+    """Run `work` in a child that is killed just before its `step`-th change to a folder. False if it made fewer."""
+    if (child := os.fork()) == 0:
+        try:
+            steps = itertools.count()
+
+            def count_down(event, arguments):
+                creates = event == "open" and arguments[2] & os.O_CREAT
+                changes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.link", "ctypes.dlsym")
+                if (creates or changes) and next(steps) == step:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+            sys.addaudithook(count_down)
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -signal.SIGKILL)
+    return status != 0

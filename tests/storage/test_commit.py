@@ -1,10 +1,13 @@
+import errno
+import json
 import os
+import shutil
 
 import pytest
 import torch
 
 import shardbook
-from damage import begin_write
+from damage import begin_write, put
 from shardbook.checkpoint import Checkpoint
 from shardbook.formats import registry
 from shardbook.formats.writing import WriteOptions
@@ -24,16 +27,69 @@ def value_at(path):
     return shardbook.open(path).tensors["w"].read().item()
 
 
-def test_two_renames_stand_in_for_an_exchange_and_readers_see_through_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(commit, "_exchange", lambda *_: False)
-    write(tmp_path / "c", 1)
+def test_an_overwrite_of_the_first_release_that_was_killed_between_its_renames(tmp_path):
     write(tmp_path / "c", 2)
-    assert (os.listdir(tmp_path), value_at(tmp_path / "c")) == (["c"], 2)
-    (tmp_path / "c").rename(tmp_path / ".c.replaced")  # as a kill between the two leaves it
+    (tmp_path / "c").rename(tmp_path / ".c.replaced")
     assert value_at(tmp_path / "c") == 2
     with pytest.raises(shardbook.CheckpointError, match="already exists"):
         write(tmp_path / "c", 3, overwrite=False)
     assert (os.listdir(tmp_path), value_at(tmp_path / "c")) == (["c"], 2)
+
+
+def test_a_file_that_arrives_just_before_the_exchange_is_given_back(tmp_path, monkeypatch):
+    def exchange_late(new, target, exchange=commit._exchange):
+        put(target / "logs" / "late.txt")
+        return exchange(new, target)
+
+    write(tmp_path / "c", 1)
+    monkeypatch.setattr(commit, "_exchange", exchange_late)
+    write(tmp_path / "c", 2)
+    assert (value_at(tmp_path / "c"), (tmp_path / "c/logs/late.txt").read_text()) == (2, "mine")
+    assert os.listdir(tmp_path) == ["c"]
+
+
+def cut_off_commit(folder, monkeypatch):
+    """Leave `folder` with its old files moved out, and its new ones not yet in."""
+
+    def replace(source, target, replace=os.replace):
+        if target == folder / "common.pt":
+            raise OSError(errno.EIO, "Input/output error")
+        replace(source, target)
+
+    write(folder, 1)
+    put(folder / "notes.txt")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace)
+        with pytest.raises(shardbook.CheckpointError, match="Input/output error"):
+            write(folder, 2)
+        with pytest.raises(shardbook.CheckpointError, match="cannot be finished from here"):
+            shardbook.open(folder)
+    assert not (folder / "metadata.json").exists()
+
+
+def test_a_reader_finishes_a_commit_that_was_cut_off_even_after_a_move(tmp_path, monkeypatch):
+    cut_off_commit(tmp_path / "c", monkeypatch)
+    (tmp_path / "c").rename(tmp_path / "moved")
+    assert value_at(tmp_path / "moved") == 2 and shardbook.verify(tmp_path / "moved").ok
+
+
+def test_a_cut_off_commit_never_undoes_what_another_tool_wrote_since(tmp_path, monkeypatch):
+    cut_off_commit(tmp_path / "c", monkeypatch)
+    write(tmp_path / "theirs", 3)
+    shutil.copytree(tmp_path / "theirs", tmp_path / "c", dirs_exist_ok=True)
+    assert value_at(tmp_path / "c") == 3
+
+
+@pytest.mark.parametrize("name", ["../outside", "link/outside"])
+def test_a_journal_cannot_reach_outside_its_folder(tmp_path, name):
+    write(tmp_path / "c", 1)
+    status = put(tmp_path / "outside").stat()
+    (tmp_path / "c" / "link").symlink_to(tmp_path)
+    journal = {"staging": ".c.0123abcd.staging", "old": {name: [status.st_size, status.st_mtime_ns]}, "new": []}
+    put(tmp_path / "c" / ".shardbook-journal", json.dumps(journal))
+    with pytest.raises(shardbook.CheckpointError, match="outside|behind a link"):
+        shardbook.open(tmp_path / "c")
+    assert (tmp_path / "outside").exists()
 
 
 def test_debris_is_cleared_and_a_live_writer_is_not(tmp_path):

@@ -4,17 +4,18 @@ import collections
 import itertools
 import os
 import random
+import re
 import shutil
 import signal
-import sys
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import shardbook
-from damage import THOROUGH, WRITTEN_FORMATS, write
+from damage import THOROUGH, WRITTEN_FORMATS, killed_at, put, write
 from shardbook import dist_checkpointing
 from shardbook.storage import commit
 
@@ -25,7 +26,7 @@ SIDE = 512 if THOROUGH else 128
 def version_at(path):
     """Which version the checkpoint is, once it has been shown to be whole and unmixed."""
     report = shardbook.verify(path)
-    assert report.ok and not report.unchecked, str(report)
+    assert report.ok and report.unchecked in ((), ("No checksum covers 1 file: notes.txt.",)), str(report)
     tensors = shardbook.open(path).tensors
     assert sorted(tensors) == NAMES
     (version,) = {value for tensor in tensors.values() for value in tensor.read().unique().tolist()}
@@ -33,7 +34,9 @@ def version_at(path):
 
 
 def debris(path):
-    inside = [each for each in path.iterdir() if each.name.endswith(".staging")] if path.is_dir() else []
+    inside = (
+        [each for each in path.iterdir() if re.match(r".*\.staging|\.shardbook-", each.name)] if path.is_dir() else []
+    )
     return inside + [each for each in path.parent.iterdir() if each != path]
 
 
@@ -106,61 +109,58 @@ def test_kills_at_random_moments(tmp_path):
     print(dict(outcomes))
 
 
-def killed_at(step, work):
-    """Run `work` in a child that is killed just before its `step`-th change to a folder. False if it made fewer."""
-    if (child := os.fork()) == 0:
-        try:
-            steps = itertools.count()
-
-            def count_down(event, arguments):
-                creates = event == "open" and arguments[2] & os.O_CREAT
-                changes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "ctypes.dlsym")
-                if (creates or changes) and next(steps) == step:
-                    os.kill(os.getpid(), signal.SIGKILL)
-
-            sys.addaudithook(count_down)
-            work()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -signal.SIGKILL)
-    return status != 0
-
-
-def kill_at_every_step(path, format, can_exchange):
+def kill_at_every_step(path, format, can_exchange, is_shared):
     if not can_exchange:
         commit._exchange = lambda *_: False
     versions = []
     for step in itertools.count():
         write(path, filled(1, 1), format, overwrite=True)
         assert debris(path) == []
+        mine = [put(path / name) for name in ("notes.txt", "logs/loss.csv")] if is_shared and path.is_dir() else []
         killed = killed_at(step, lambda: write(path, filled(2, 1), format, overwrite=True))
+        assert [file.read_text() for file in mine] == ["mine"] * len(mine)
+        if format == "torch_dist" and (path / "metadata.json").exists():
+            assert version_for_pytorch(path) == version_at(path)
         versions.append(version_at(path))
         if not killed:
             return versions
 
 
+def version_for_pytorch(path):
+    """Other tools know nothing of our journal. For them, a folder that has its marker must be whole."""
+    loaded = filled(0, 1)
+    dcp.load(loaded, checkpoint_id=path, no_dist=True)
+    (version,) = torch.cat(list(loaded.values())).unique().tolist()
+    return version
+
+
 @pytest.mark.parametrize(
-    ("format", "can_exchange"),
-    list(itertools.product(WRITTEN_FORMATS, (True, False))) if THOROUGH else [("torch_dist", False), ("nemo", True)],
+    ("format", "can_exchange", "is_shared"),
+    list(itertools.product(WRITTEN_FORMATS, (True, False), (True, False)))
+    if THOROUGH
+    else [("torch_dist", True, False), ("torch_dist", False, False), ("hf", True, True), ("nemo", True, False)],
 )
-def test_a_kill_before_each_change_to_the_folder(tmp_path, format, can_exchange):
-    (versions,) = shardbook.launch(kill_at_every_step, 1, tmp_path / "saved", format, can_exchange)
+def test_a_kill_before_each_change_to_the_folder(tmp_path, format, can_exchange, is_shared):
+    (versions,) = shardbook.launch(kill_at_every_step, 1, tmp_path / "saved", format, can_exchange, is_shared)
     print(f"{len(versions) - 1} kills")
     assert versions == sorted(versions) and versions.count(1) >= 3 and versions.count(2) >= 2
 
 
-def test_a_killed_prune_leaves_no_half_checkpoint(tmp_path):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_killed_prune_leaves_no_half_checkpoint(tmp_path, is_shared):
     def kill_prunes(run):
         for step in itertools.count():
             shutil.rmtree(run, ignore_errors=True)
             for version in (1, 2):
                 write(run / f"step_{version}", filled(version, 1))
+            mine = [put(run / "step_1" / "notes.txt")] if is_shared else []
             killed = killed_at(step, lambda: shardbook.prune(run, keep=1))
-            assert [version_at(each) for each in sorted(run.glob("step_*"))] in ([1, 2], [2])
+            assert all(file.exists() for file in mine) and version_at(run / "step_2") == 2
+            if (run / "step_1" / "metadata.json").exists():
+                assert version_for_pytorch(run / "step_1") == 1
             shardbook.prune(run, keep=1)
-            assert debris(run / "step_2") == []
+            left = [each for each in run.rglob("*") if "step_2" not in each.parts]
+            assert left == ([run / "step_1", *mine] if is_shared else []), step
             if not killed:
                 return step
 

@@ -255,8 +255,8 @@ def remove(path: Path, files: Callable[[], Sequence[str]]) -> None:
         with journal.exclusive(path):
             old = files()
             if _holds_only(path, set(old), staging):
-                staging.will_receive([*old, journal.LOCK])
-                with contextlib.suppress(OSError):  # a bucket may rename only files
+                with contextlib.suppress(OSError):  # a bucket renames no folder, and a full disk takes no note
+                    staging.will_receive([*old, journal.LOCK])
                     os.rename(path, staging.content)
                     return
             journal.replace_files(path, staging.path, old, ())

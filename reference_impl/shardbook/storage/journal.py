@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -112,7 +113,12 @@ def replace_files(folder: Path, staging: Path, old: Sequence[str], new: Sequence
     )
     with LocalLocation(staging / JOURNAL).create() as sink:
         sink.write(json.dumps(journal._asdict()).encode())
-    os.rename(staging / JOURNAL, folder / JOURNAL)
+    try:
+        os.rename(staging / JOURNAL, folder / JOURNAL)
+    except OSError:
+        if new:
+            raise
+        shutil.copyfile(staging / JOURNAL, folder / JOURNAL)  # a bucket renames nothing, and a file there appears whole
     sync_folder(folder)
     journal.carry_out(folder)
 
@@ -135,10 +141,10 @@ def exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def settle(folder: Path) -> None:
-    """Return once no commit is half done in `folder`."""
+def settle(folder: Path, signs: Sequence[str] = (JOURNAL,)) -> None:
+    """Return once no commit is half done in `folder`. It is left untouched unless it has one of these `signs`."""
     try:
-        if os.path.exists(folder / JOURNAL):
+        if any(os.path.exists(folder / sign) for sign in signs):
             with exclusive(folder):
                 pass
             with contextlib.suppress(OSError):

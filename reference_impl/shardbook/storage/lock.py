@@ -1,6 +1,7 @@
 """A file that says "I am working here", and that stops saying so when its process dies."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
@@ -53,10 +54,15 @@ class Lock:
             return False
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
+        is_busy = False
+        try:
             if self._is_in_place():
                 os.unlink(self.path)
+        except OSError as error:
+            is_busy = error.errno == errno.EBUSY  # a mounted bucket deletes no file that is open
         with contextlib.suppress(OSError):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # closing is not enough if a forked child has it open too
         with contextlib.suppress(OSError):
             os.close(self._descriptor)
+            if is_busy:
+                os.unlink(self.path)

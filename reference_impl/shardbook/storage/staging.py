@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardbook.errors import CheckpointError
 from shardbook.storage.disk import entries, idle_seconds, is_real_folder
-from shardbook.storage.journal import CONTENT, STAGING_NAME, settle
+from shardbook.storage.journal import CONTENT, JOURNAL, LOCK, STAGING_NAME, settle
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.lock import Lock
 
@@ -69,8 +69,8 @@ class Staging:
         """Delete the folder, and say whether it is gone. It stays if a commit that cannot be finished needs it."""
         try:
             target = self.path.parent / self._target_name
-            for folder in (self.path.parent, target):
-                settle(folder)
+            settle(self.path.parent)
+            settle(target, signs=(JOURNAL, LOCK))
             self._give_back(target)
             with contextlib.suppress(OSError):
                 self.move_to(self.path.parent)  # so a writer that was wrongly taken for dead fails, and commits nothing
