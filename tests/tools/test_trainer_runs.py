@@ -300,3 +300,7 @@ def test_an_old_unfinished_save_whose_weights_are_whole_stays(tmp_path):
     (run / "checkpoint-2" / "trainer_state.json").unlink()
     age(run, 2 * 3600)
     assert shardbook.prune(run, keep=1).removed == ("checkpoint-4",)
+
+
+def test_torchtitans_export_has_no_config_and_is_not_damaged():
+    assert shardbook.verify(RUNS / "torchtitan_hf" / "checkpoint" / "step-6").ok

@@ -88,6 +88,8 @@ def read(location: Location) -> Checkpoint:
     details = {"weights": entry if len(shards) == 1 else f"{len(shards)} shards, listed in {entry}"}
     if version := config.get("transformers_version"):
         details["writer"] = f"transformers {version}"
+    if CONFIG not in names:
+        details["config"] = f"there is no {CONFIG}, as in the exports of PyTorch's DCP and torchtitan"
     artifacts = {name: (location / name).file() for name in names if _is_artifact(name) and (location / name).is_file()}
     return Checkpoint(
         "hf",
@@ -97,7 +99,6 @@ def read(location: Location) -> Checkpoint:
         location=location,
         details=details,
         notes=manifest.notes,
-        problems=() if CONFIG in names else (f"{location} has no {CONFIG}.",),
         unread=[name for name in matching(location, _WEIGHTS) if name not in (entry, *shards)],
     )
 
