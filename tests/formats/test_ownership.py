@@ -147,6 +147,7 @@ def test_a_tokenizer_goes_with_its_model_unless_it_was_added_later(tmp_path):
     for folder in (theirs, ours):
         put(folder / "tokenizer.json", "{}")
         write(folder, weights(1), "hf", overwrite=True)
+    write(ours, weights(1), "hf", overwrite=True, artifacts={"generation_config.json": MemoryFile("new", b"{}")})
     assert not (theirs / "tokenizer.json").exists() and (ours / "tokenizer.json").exists()
     write(ours, weights(2), "hf", overwrite=True, artifacts={"tokenizer.model": MemoryFile("new", b"new")})
     assert names_below(ours) == ["config.json", "model.safetensors", "shardbook.json", "tokenizer.model"]
@@ -345,3 +346,77 @@ def test_a_dcp_saved_without_collectives(tmp_path):
     assert shardbook.verify(tmp_path).ok and shardbook.open(tmp_path).objects["step"] == 7
     (tmp_path / "__1.metadata").unlink()
     assert "unfinished" in shardbook.verify(tmp_path).errors[0]
+
+
+def test_an_export_is_replaced_and_the_training_checkpoint_beside_it_stays(tmp_path):
+    save(tmp_path / "out", 1)
+    pretrained(tmp_path / "out", 2)
+    shardbook.convert(pretrained(tmp_path / "src", 3), tmp_path / "out", to="hf", overwrite=True)
+    assert (value_at(tmp_path / "out"), value_at(tmp_path / "out" / "model.safetensors")) == (1, 3)
+
+
+@pytest.mark.parametrize("backend", ["torch_dist", "zarr"])
+def test_look_alikes_beside_a_checkpoint_that_we_wrote(tmp_path, backend):
+    mine = [put(tmp_path / name) for name in ("data/shard_01_10.pt", "backup.distcp", "x.zarr/.zarray", "x.zarr/0")]
+    for value in (1, 2):
+        save(tmp_path, value, sharded_strategy=(backend, 1), overwrite=True)
+    assert all(file.exists() for file in mine) and shardbook.verify(tmp_path).ok
+
+
+def test_a_users_metadata_json_beside_plain_dcp(tmp_path):
+    path = copy(stored(case("megatron", "torch213_dcp_fsdp2_uneven")), tmp_path)
+    put(path / "metadata.json", '{"mine": 1}')
+    with pytest.raises(CheckpointError, match="holds metadata.json"):
+        save(path, 1, overwrite=True)
+
+
+def test_a_models_own_code_is_replaced_with_it(tmp_path):
+    for name in ("old", "new"):
+        put(pretrained(tmp_path / name) / "config.json", '{"auto_map": {"AutoModel": "modeling.Toy"}}')
+        put(tmp_path / name / "modeling.py", f"from .helper import {name}")
+        for file in ("helper.py", "tokenizer.tiktoken", "train.py"):
+            put(tmp_path / name / file, name)
+    shardbook.convert(tmp_path / "new", tmp_path / "old", to="hf", overwrite=True)
+    found = [
+        (tmp_path / "old" / file).read_text()[-3:]
+        for file in ("modeling.py", "helper.py", "tokenizer.tiktoken", "train.py")
+    ]
+    assert found == ["new", "new", "new", "old"]
+
+
+def test_the_old_checkpoint_may_be_moved_away_during_an_asynchronous_save(tmp_path):
+    save(tmp_path / "last", 1)
+    request = save(tmp_path / "last", 2, async_sharded_save=True, overwrite=True)
+    (tmp_path / "last").rename(tmp_path / "previous")
+    request.execute_sync()
+    assert (value_at(tmp_path / "previous"), value_at(tmp_path / "last")) == (1, 2)
+
+
+def test_one_snapshot_may_replace_another_that_shares_its_blobs(tmp_path):
+    blobs = snapshot(pretrained(tmp_path / "blobs"))
+    for name, points_at in (("a", "blobs"), ("b", "blobs"), ("c", "b")):
+        (tmp_path / name).mkdir()
+        for blob in blobs:
+            (tmp_path / name / blob.name).symlink_to(f"../{points_at}/{blob.name}")
+    with pytest.raises(CheckpointError, match="replace the input"):
+        shardbook.convert(tmp_path / "c", tmp_path / "b", to="hf", overwrite=True)
+    shardbook.convert(tmp_path / "a", tmp_path / "b", to="hf", dtype="bf16", overwrite=True)
+    assert snapshot(tmp_path / "blobs") == blobs
+
+
+@pytest.mark.parametrize("format", FOLDER_FORMATS)
+def test_a_folder_that_cannot_be_listed_is_somebody_elses(tmp_path, monkeypatch, format):
+    def closed(list_folder):
+        def attempt(path="."):
+            if str(path).rstrip("/").endswith("lost+found"):
+                raise PermissionError(13, "Permission denied", str(path))
+            return list_folder(path)
+
+        return attempt
+
+    (write(tmp_path / "c", weights(), format) / "lost+found").mkdir()
+    for name in ("listdir", "scandir"):
+        monkeypatch.setattr(os, name, closed(getattr(os, name)))
+    write(tmp_path / "c", weights(1), format, overwrite=True)
+    assert "lost+found/" in str(shardbook.convert(tmp_path / "c", tmp_path / "copy", to=format))
+    assert shardbook.verify(tmp_path / "c").ok

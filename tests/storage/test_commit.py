@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -67,9 +68,9 @@ def cut_off_commit(folder, monkeypatch):
     assert not (folder / "metadata.json").exists()
 
 
-def test_a_reader_finishes_a_commit_that_was_cut_off_even_after_a_move(tmp_path, monkeypatch):
+def test_a_reader_finishes_a_commit_that_was_cut_off_even_in_a_copy(tmp_path, monkeypatch):
     cut_off_commit(tmp_path / "c", monkeypatch)
-    (tmp_path / "c").rename(tmp_path / "moved")
+    shutil.copytree(tmp_path / "c", tmp_path / "moved", copy_function=shutil.copyfile)
     assert value_at(tmp_path / "moved") == 2 and shardbook.verify(tmp_path / "moved").ok
 
 
@@ -85,7 +86,7 @@ def test_a_journal_cannot_reach_outside_its_folder(tmp_path, name):
     write(tmp_path / "c", 1)
     status = put(tmp_path / "outside").stat()
     (tmp_path / "c" / "link").symlink_to(tmp_path)
-    journal = {"staging": ".c.0123abcd.staging", "old": {name: [status.st_size, status.st_mtime_ns]}, "new": []}
+    journal = {"staging": ".c.0123abcd.staging", "old": {name: [status.st_size, zlib.crc32(b"mine")]}, "new": []}
     put(tmp_path / "c" / ".shardbook-journal", json.dumps(journal))
     with pytest.raises(shardbook.CheckpointError, match="outside|behind a link"):
         shardbook.open(tmp_path / "c")
@@ -133,8 +134,6 @@ def test_an_open_checkpoint_never_mixes_with_its_replacement(tmp_path):
 
 @pytest.mark.parametrize("format", ["torch_dist", "zarr"])
 def test_the_manifest_covers_every_file(tmp_path, format):
-    import zlib
-
     write(tmp_path, 1, format)
     files = {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     del files["shardbook.json"]

@@ -144,3 +144,9 @@ def test_silence_from_another_machine_is_not_death_until_an_hour_has_passed(tmp_
     with pytest.raises(CheckpointError, match="went missing"):
         running.output.written["common.pt"] = (1, 1)
         running.commit()
+
+
+def test_what_a_killed_save_left_in_a_bucket_can_be_overwritten(tmp_path, monkeypatch):
+    put(tmp_path / "c" / "common.pt", "cut short")
+    mountpoint(monkeypatch)
+    assert shardbook.verify(write(tmp_path / "c", weights(), overwrite=True)).ok

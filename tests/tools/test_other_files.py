@@ -17,6 +17,8 @@ EXTRAS = {
     "pytorch_model.bin",
     "README.md",
     "eval.png",
+    "additional_chat_templates/tool.jinja",
+    "a/b/c/d/shallower.txt",
     ".gitattributes",
     "original/params.json",
     "a/b/c/d/e/f/g/h/i/j/deep.txt",

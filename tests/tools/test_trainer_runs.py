@@ -256,11 +256,13 @@ def test_exports_and_saves_without_their_optimizer_are_not_resumed_or_counted(tm
         "step_300/state.msgpack",
         "1000/default/_METADATA",
         "checkpoint_0/optimizer.bin",
-        "run-0/checkpoint-5/notes.txt",
+        "run-0/checkpoint-5/trainer_state.json",
+        *("ckpt_100", "snapshot_100.pkl", "last.tar", "model.PT", "epoch_3/state", ".checkpoints/step_100.pt"),
     ],
 )
 def test_whatever_looks_like_a_save_stops_a_fresh_start(tmp_path, capsys, name):
-    for harmless in ("train.log", "config.json", "data/train.bin", "logs/12345/out.txt", ".venv/lib/easy.pth"):
+    logs = ("train.log", "123456/slurm.out", "eval/step_0/out.json", "wandb/latest-run/run.wandb")
+    for harmless in (*logs, "config.json", "model.py", "tokenizer.model", "data/train.bin", ".venv/lib/easy.pth"):
         put(tmp_path / harmless, '{"model_type": "toy"}')
     assert command(capsys, "latest", tmp_path)[0] == 1
     put(tmp_path / name)
@@ -304,3 +306,75 @@ def test_an_old_unfinished_save_whose_weights_are_whole_stays(tmp_path):
 
 def test_torchtitans_export_has_no_config_and_is_not_damaged():
     assert shardbook.verify(RUNS / "torchtitan_hf" / "checkpoint" / "step-6").ok
+
+
+def adam():
+    optimizer = torch.optim.Adam([weight := torch.ones(2, requires_grad=True)])
+    weight.sum().backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
+def test_a_save_that_is_written_under_two_names(tmp_path):
+    for step in (100, 200, 300):
+        torch.save(weights(), tmp_path / f"model_step_{step}.pt")
+    for step in (100, 200):
+        torch.save(adam(), tmp_path / f"optimizer_step_{step}.pt")
+    assert shardbook.latest(tmp_path).path == str(tmp_path / "model_step_200.pt")
+    assert sorted(shardbook.prune(tmp_path, keep=1).removed) == ["model_step_100.pt", "optimizer_step_100.pt"]
+
+
+def test_a_step_that_one_rank_needs_stays_for_all(tmp_path):
+    for rank, steps in enumerate([(1, 2, 3), (1, 2)]):
+        for step in steps:
+            torch.save(weights(), tmp_path / f"rank{rank}_step_{step}.pt")
+    assert sorted(shardbook.prune(tmp_path, keep=1).removed) == ["rank0_step_1.pt", "rank1_step_1.pt"]
+
+
+@pytest.mark.parametrize("format", ["torch_dist", "hf", "one file"])
+def test_a_loop_that_puts_its_optimizer_beside_the_weights(tmp_path, format):
+    for step in (1, 2, 3, 4):
+        folder = tmp_path / f"step_{step}"
+        write(
+            *(
+                (folder / "model.safetensors", weights(), "safetensors")
+                if format == "one file"
+                else (folder, weights(), format)
+            )
+        )
+        if step < 4:
+            torch.save(adam(), folder / "optimizer.pt")
+    cut(tmp_path / "step_3" / "optimizer.pt")
+    assert shardbook.latest(tmp_path).step == 2
+    assert shardbook.prune(tmp_path, keep=1).removed == ("step_1",) and not (tmp_path / "step_1").exists()
+
+
+def test_records_and_links_in_the_experiments_folder(tmp_path):
+    for step in range(1, 8):
+        ckpt(tmp_path / "checkpoints" / f"step_{step}00.pt", step * 100)
+    put(tmp_path / "best.json", '{"best_step": 100, "loss": 0.600}')
+    put(tmp_path / "checkpoints" / "best_name.txt", "step_200")
+    put(tmp_path / "lora" / "adapter_config.json", '{"base_model_name_or_path": "checkpoints/step_300.pt"}')
+    (tmp_path / "export" / "for-eval").mkdir(parents=True)
+    (tmp_path / "export" / "for-eval" / "model.pt").symlink_to("../../checkpoints/step_400.pt")
+    assert shardbook.prune(tmp_path, keep=1).removed == ("step_500.pt", "step_600.pt")
+
+
+def test_latest_notes_a_run_that_was_started_again(tmp_path):
+    ckpt(tmp_path / "step_200.ckpt", 200)
+    age(tmp_path, 600)
+    ckpt(tmp_path / "step_10.ckpt", 10)
+    assert "step_10.ckpt was written after it" in shardbook.latest(tmp_path).notes[0]
+
+
+def test_one_save_that_cannot_be_removed_does_not_stop_the_others(tmp_path, monkeypatch):
+    def unlink(path, missing_ok, unlink=Path.unlink):
+        if path.name == "step_1.ckpt":
+            raise PermissionError(13, "Permission denied")
+        unlink(path)
+
+    for step in (1, 2, 3):
+        ckpt(tmp_path / f"step_{step}.ckpt", step)
+    monkeypatch.setattr(Path, "unlink", unlink)
+    with pytest.raises(CheckpointError, match="Cannot remove step_1.ckpt: Permission denied. Removed step_2.ckpt"):
+        shardbook.prune(tmp_path, keep=1)

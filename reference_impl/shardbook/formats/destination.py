@@ -19,6 +19,7 @@ from shardbook.storage.output import MANIFEST, Output
 from shardbook.storage.sink import Sink
 from shardbook.tensors import finish_checks, records_of
 
+_MOST_LINKS = 8
 _ADVICE = "To replace it, pass overwrite=True, or --overwrite to a command."
 
 
@@ -46,6 +47,8 @@ class Destination:
         self._share_folder = share_folder or options.overwrite
         self._path = Path(os.path.realpath(str(target)))
         self._inputs = [each for each in (checkpoint.location, *options.inputs) if isinstance(each, LocalLocation)]
+        self._marker: str | None = None
+        self._single_file = False
         self._replaced_formats: list[str] = []
         #: The artifacts that were not written, because somebody else's files have their names.
         self.skipped: Sequence[str] = ()
@@ -79,56 +82,65 @@ class Destination:
 
     def stage(self, marker: str | None, single_file: bool = False) -> Stage:
         """Begin the write, or refuse it. Collective."""
+        self._marker, self._single_file = marker, single_file
+        return Stage(self.target, self._options.team, self, single_file)
 
-        def make_room(new: Collection[str]) -> Room:
-            if not new:
-                self._protect_input_folders()
-            if not os.path.lexists(self._path):
-                return Room()
-            if not (self._path.is_file() if single_file else self._path.is_dir()):
-                kind = "file" if single_file else "folder"
-                raise CheckpointError(f"The output is a {kind}, but {self.target} exists and is not one.")
-            return self._room_for_file() if single_file else self._room_in_folder(new, marker)
+    def check(self) -> Room:
+        self._protect_input_folders()
+        if self._single_file or not self._path.is_dir():
+            return self.make_room(())
+        occupants = self._occupants(())
+        replaced = self._rivals(occupants, {MANIFEST}) or [each for each in occupants if each.is_whole][:1]
+        self._replaced_formats = [each.name for each in replaced]
+        room, others = self.make_room(()), sorted(name for name in os.listdir(self._path) if not is_bookkeeping(name))
+        if others and not self._share_folder:
+            raise CheckpointError(
+                f"{self.target} is not a checkpoint and holds other files ({some(others)}), so it is left alone. "
+                "Choose a new or empty folder, or pass --overwrite to write beside them."
+            )
+        return room
 
-        return Stage(self.target, self._options.team, make_room, single_file)
-
-    def _room_for_file(self) -> Room:
-        self._protect_input_files([self._path])
-        if not self._options.overwrite:
-            raise ExistsError(f"{self.target} already exists. {_ADVICE}")
-        return Room([self._path.name])
-
-    def _room_in_folder(self, new: Collection[str], marker: str | None) -> Room:
-        optional = self._checkpoint.artifacts.keys()
-        needed = {*new, *filter(None, [marker]), MANIFEST} - (optional - {marker, MANIFEST})
-        replaced = self._choose_replaced(needed, new, marker)
+    def make_room(self, new: Collection[str]) -> Room:
+        if not os.path.lexists(self._path):
+            return Room()
+        if not (self._path.is_file() if self._single_file else self._path.is_dir()):
+            kind = "file" if self._single_file else "folder"
+            raise CheckpointError(f"The output is a {kind}, but {self.target} exists and is not one.")
+        if self._single_file:
+            return self._allowed(Room([self._path.name]), self._path.parent)
+        needed = {*set(new).difference(self._checkpoint.artifacts), *filter(None, [self._marker]), MANIFEST}
+        occupants = self._occupants(new)
+        # One that has appeared since `check`, and needs none of our names, is not ours to replace.
+        rivals = self._rivals(occupants, needed)
+        replaced = [each for each in occupants if each in rivals or each.name in self._replaced_formats]
         old = list(dict.fromkeys(first_link(self._path, name) for each in replaced for name in each.files))
-        self._protect_input_files([self._path / name for name in old])
-        if replaced and not self._options.overwrite:
-            if any(each.is_whole for each in replaced):
-                raise ExistsError(f"{self.target} already exists. {_ADVICE}")
-            raise CheckpointError(f"{self.target} already exists, with part of a checkpoint ({some(old)}). {_ADVICE}")
+        room = self._allowed(Room(old, is_whole=any(each.is_whole for each in replaced)), self._path)
 
         going = set(old)
         blocked = {name: found for name in sorted({*needed, *new}) if (found := self._in_the_way(name, going))}
-        if any(each.marker == marker for each in replaced):
-            # The same kind of save writes these names, so they are the old one's, though nothing lists them.
-            unlisted = [name for name in blocked if name in needed and (self._path / name).is_file()]
-            old += [blocked.pop(name) for name in unlisted if blocked[name] == name]
+        # The same kind of save writes these names, so they are the old one's, though nothing lists them.
+        unlisted = needed if self._marker in going else {MANIFEST} if replaced else set()
+        old += [blocked.pop(name) for name in sorted(unlisted) if blocked.get(name) and (self._path / name).is_file()]
         if strangers := sorted({found for name, found in blocked.items() if name in needed}):
             raise CheckpointError(
                 f"{self.target} holds {some(strangers)}, which is not part of a checkpoint there, so it is left alone. "
                 "The output needs that name. Move it away, or choose another folder."
             )
-        if not (new or self._share_folder) and (others := [n for n in os.listdir(self._path) if not is_bookkeeping(n)]):
-            raise CheckpointError(
-                f"{self.target} is not a checkpoint and holds other files ({some(sorted(others))}), so it is left "
-                "alone. Choose a new or empty folder, or pass --overwrite to write beside them."
-            )
-        return Room(old, list(blocked))
+        return room._replace(old=old, skipped=list(blocked))
 
-    def _choose_replaced(self, needed: set[str], new: Collection[str], marker: str | None) -> list[_Occupant]:
-        """The checkpoints whose names the new one needs or, if there is none, the one that was there at the start."""
+    def _allowed(self, room: Room, folder: Path) -> Room:
+        for name in room.old if self._inputs else ():
+            if source := self._input_paths.get(folder / name):
+                raise self._refusal(source)
+        if room.old and not self._options.overwrite:
+            if room.is_whole:
+                raise ExistsError(f"{self.target} already exists. {_ADVICE}")
+            raise CheckpointError(
+                f"{self.target} already exists, with part of a checkpoint ({some(room.old)}). {_ADVICE}"
+            )
+        return room
+
+    def _occupants(self, new: Collection[str]) -> list[_Occupant]:
         folder = LocalLocation(self._path)
         occupants = [
             _Occupant(format.name, format.marker, found == WHOLE, files)
@@ -136,12 +148,14 @@ class Destination:
             if (files := format.files(folder, replaced_by=new))
         ]
         if not any(MANIFEST in each.files for each in occupants) and (listed := manifest_files(folder)):
-            occupants.append(_Occupant("shardbook", marker, False, listed))
-        rivals = [each for each in occupants if (marker and each.marker == marker) or not needed.isdisjoint(each.files)]
-        if not new:
-            rivals = rivals or [each for each in occupants if each.is_whole][:1]
-            self._replaced_formats = [each.name for each in rivals]
-        return [each for each in occupants if each in rivals or each.name in self._replaced_formats]
+            occupants.append(_Occupant("shardbook", self._marker, False, listed))
+        return occupants
+
+    def _rivals(self, occupants: list[_Occupant], needed: set[str]) -> list[_Occupant]:
+        """The checkpoints whose names the new one needs. If a folder holds two, the manifest alone condemns neither."""
+        names = needed - {MANIFEST}
+        rivals = [each for each in occupants if (self._marker and each.marker == self._marker) or names & {*each.files}]
+        return rivals or [each for each in occupants if MANIFEST in each.files]
 
     def _in_the_way(self, name: str, going: set[str]) -> str | None:
         """What would have to be destroyed for a file to have this name."""
@@ -171,16 +185,10 @@ class Destination:
                             "Choose another output."
                         )
 
-    def _protect_input_files(self, replaced: Sequence[Path]) -> None:
-        for path in replaced if self._inputs else ():
-            if source := self._input_paths.get(os.path.realpath(path)):
-                raise self._refusal(source)
-
     @cached_property
-    def _input_paths(self) -> dict[str, str]:
-        """Each file that the inputs are read from, and each folder on the way to one, by its path without links."""
-        real = {os.path.realpath(name): name for name in set(self._input_files())}
-        return {str(above): name for path, name in real.items() for above in Path(path).parents} | real
+    def _input_paths(self) -> dict[Path, str]:
+        """Each file that the inputs are read from, and each link on the way to one."""
+        return {step: name for name in set(self._input_files()) for step in _way_to(Path(name).absolute())}
 
     def _input_files(self) -> Iterator[str]:
         stored = (record.file for record in records_of(self._checkpoint.tensors.values()))
@@ -190,3 +198,11 @@ class Destination:
             yield str(source / "config.json" if (source / "config.json").is_file() else source)
             for format, _ in candidates(source, self._formats):
                 yield from (str(source / name) for name in format.files(source))
+
+
+def _way_to(path: Path, hops: int = 0) -> Iterator[Path]:
+    """The file that `path` leads to and the links that it passes, each by a path with no link before its last part."""
+    yield Path(os.path.realpath(path))
+    for link in filter(os.path.islink, (path, *path.parents) if hops < _MOST_LINKS else ()):
+        yield (link := Path(os.path.realpath(link.parent), link.name))
+        yield from _way_to(link.parent / os.readlink(link), hops + 1)

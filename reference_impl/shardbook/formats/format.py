@@ -63,8 +63,8 @@ class Format(NamedTuple):
     owns: tuple[str, ...] = ()
     #: The further files that it owns, which only its content can tell.
     also_owns: Callable[[Location], Iterable[str]] = lambda folder: ()
-    #: Patterns of files that may have come with the checkpoint or been added later, such as a tokenizer's.
-    companions: tuple[str, ...] = ()
+    #: One pattern for each group of files that usually travel with a checkpoint, such as a tokenizer's.
+    extras: tuple[str, ...] = ()
     #: Patterns of its files that would open alone, and give only a piece of it.
     pieces: tuple[str, ...] = ()
 
@@ -81,24 +81,28 @@ class Format(NamedTuple):
                     return part_of(location, self, folder)
         return self.detect(location)
 
-    def files(self, folder: Location, replaced_by: Collection[str] = ()) -> list[str]:
-        """The files in `folder` that belong to its checkpoint, with the marker first. It may be damaged.
+    def defined_files(self, folder: Location) -> set[str]:
+        """The files in `folder` that the format itself defines."""
+        further = self.also_owns(folder) if folder.is_dir() else ()
+        return {*matching(folder, self.owns), *(name for name in further if (folder / name).is_file())}
 
-        Companions that were added to a checkpoint of ours count only if it is `replaced_by` one that brings its own.
+    def files(self, folder: Location, replaced_by: Collection[str] = ()) -> list[str]:
+        """All the files in `folder` that belong to its checkpoint, with the marker first. It may be damaged.
+
+        Where we wrote it, the manifest says what came with it. A tokenizer that was added later counts only if the
+        checkpoint is `replaced_by` files that include another.
         """
-        if not folder.is_dir():
-            return []
-        names = {*matching(folder, self.owns), *(name for name in self.also_owns(folder) if (folder / name).is_file())}
-        listed = manifest_files(folder, certain=names)
+        names = self.defined_files(folder)
+        listed = manifest_files(folder, certain=names) if names else []
         is_listed = not names.isdisjoint(listed)
-        came_with_it = not is_listed and self.detect(folder) == WHOLE
-        if came_with_it or any(re.fullmatch(each, name) for each in self.companions for name in replaced_by):
-            names.update(matching(folder, self.companions))
-        return sorted(names.union(listed if is_listed else ()), key=lambda name: (name != self.marker, name))
+        came_with_it = bool(names) and not is_listed and self.detect(folder) == WHOLE
+        groups = [each for each in self.extras if came_with_it or any(map(re.compile(each).fullmatch, replaced_by))]
+        names.update(matching(folder, groups), listed if is_listed else ())
+        return sorted(names, key=lambda name: (name != self.marker, name))
 
     def would_claim(self, name: str) -> bool:
         """Whether a new file or folder of this name could be taken for a part of the checkpoint beside it."""
-        return any(re.fullmatch(pattern.partition("/")[0], name) for pattern in (*self.owns, *self.companions))
+        return any(re.fullmatch(pattern.partition("/")[0], name) for pattern in (*self.owns, *self.extras))
 
 
 def part_of(location: Location, format: Format, folder: Location) -> Found:

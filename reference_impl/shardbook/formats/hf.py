@@ -26,12 +26,15 @@ _ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model
 _SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
 _WEIGHTS = (*map(re.escape, _ENTRY_POINTS), _SHARD.pattern)
 _ARTIFACTS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*")
+_CHAT_TEMPLATES = r"additional_chat_templates/.*\.jinja"
 #: What transformers saves with a model besides its config and weights.
-COMPANIONS = (
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json",
-    r"(generation|processor|preprocessor|video_preprocessor)_config\.json",
-    r"(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja",
-    r"additional_chat_templates/.*\.jinja",
+EXTRAS = (
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|.*\.tiktoken",
+    r"chat_template\.(jinja|json)",
+    _CHAT_TEMPLATES,
+    r"generation_config\.json",
+    r"(video_)?(pre)?processor_config\.json",
 )
 _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(?:@(\S+))?", re.ASCII)
 _FILE_SUFFIXES = (".nemo", ".qnemo", ".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".json", ".tar", ".gz", ".distcp")
@@ -59,11 +62,16 @@ def _settings(folder: Location, name: str) -> dict[str, Any]:
 
 
 def _named_files(folder: Location) -> Iterator[str]:
-    """The shards that an index lists, and the modules that the config of a model with its own code names."""
+    """The shards that an index lists, and for a model with its own code, the modules that transformers loads."""
     for index in (name for name in _ENTRY_POINTS if name.endswith(".json")):
         if isinstance(shards := _settings(folder, index).get("weight_map"), dict):
             yield from filter(re.compile(r"[\w-][\w.-]*\.(safetensors|bin)").fullmatch, map(str, shards.values()))
-    yield from (f"{name}.py" for name in re.findall(r"'(\w+)\.\w+'", str(_settings(folder, CONFIG).get("auto_map"))))
+    modules = re.findall(r"'(\w+)\.\w+'", str(_settings(folder, CONFIG).get("auto_map")))
+    for module in modules:
+        if (folder / f"{module}.py").is_file():
+            yield f"{module}.py"
+            code = (folder / f"{module}.py").file().head(1 << 20).decode(errors="replace")
+            modules += set(re.findall(r"from \.(\w+) import", code)).difference(modules)
 
 
 def read(location: Location) -> Checkpoint:
@@ -91,6 +99,7 @@ def read(location: Location) -> Checkpoint:
     if CONFIG not in names:
         details["config"] = f"there is no {CONFIG}, as in the exports of PyTorch's DCP and torchtitan"
     artifacts = {name: (location / name).file() for name in names if _is_artifact(name) and (location / name).is_file()}
+    artifacts |= {name: (location / name).file() for name in matching(location, [_CHAT_TEMPLATES])}
     return Checkpoint(
         "hf",
         tensors,
@@ -198,4 +207,6 @@ def _json(value: Mapping[str, object]) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True, default=str) + "\n").encode()
 
 
-FORMAT = Format("hf", detect, read, write, CONFIG, (re.escape(CONFIG), *_WEIGHTS), _named_files, COMPANIONS)
+FORMAT = Format(
+    "hf", detect, read, write, marker=CONFIG, owns=(re.escape(CONFIG), *_WEIGHTS), also_owns=_named_files, extras=EXTRAS
+)

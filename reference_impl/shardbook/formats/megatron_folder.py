@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -11,7 +11,7 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, Objects, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
-from shardbook.formats.format import Found, matching, unfinished
+from shardbook.formats.format import Found, unfinished
 from shardbook.formats.hyper_parameters import model_config
 from shardbook.formats.state_dicts import recorded_step
 from shardbook.formats.torch_load import torch_load
@@ -27,7 +27,6 @@ MARKER, COMMON = "metadata.json", "common.pt"
 _EXTRAS = "shardbook.extras"
 #: Patterns of the files that both backends own.
 SHARED_PATTERNS = (r"common\.pt", r"integrity\.json", r"shardbook\.extras/**")
-OBJECT_FILE = r"shard_[\d.]*_[\d.]*\.pt"
 _CHUNK_BYTES = 64 << 20
 
 
@@ -75,11 +74,9 @@ def without_marker(folder: Location) -> Found:
     )
 
 
-def shared_files(folder: Location) -> Iterator[str]:
-    """The marker, unless that is somebody else's file of the same name, and the objects that have a file each."""
-    if recorded_backend(folder) is not None:
-        yield MARKER
-    yield from matching(folder, [f".+/{OBJECT_FILE}"])
+def own_marker(folder: Location) -> list[str]:
+    """The marker, unless that is somebody else's file of the same name."""
+    return [] if recorded_backend(folder) is None else [MARKER]
 
 
 class Piece(NamedTuple):

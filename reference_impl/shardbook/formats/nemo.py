@@ -220,7 +220,7 @@ FORMAT = Format(
     detect,
     read,
     write,
-    CONFIG,
+    marker=CONFIG,
     owns=(re.escape(CONFIG), WEIGHTS_FOLDER, *_WEIGHTS_FILES, _PACKED_NAME.pattern),
     also_owns=lambda folder: sharded_files(folder, WEIGHTS_FOLDER),
     pieces=_WEIGHTS_FILES,

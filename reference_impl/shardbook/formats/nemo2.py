@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.formats.format import NONE, Format, Found, unfinished
+from shardbook.formats.format import NONE, Format, Found, matching, unfinished
 from shardbook.formats.nemo import detect_sharded, files_under, read_sharded, sharded_files
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.storage.location import Location
 from shardbook.storage.tar import as_folder
+
+_BESIDE_THE_WEIGHTS = ("context/**", r"weights/adapter_metadata\.json")
 
 
 def _root(location: Location) -> Location | None:
@@ -30,6 +32,7 @@ def read(location: Location) -> Checkpoint:
     root = _root(location) or location
     weights = read_sharded(root / "weights")
     artifacts = files_under(root / "context")
+    unread = [name for name in matching(root, _BESIDE_THE_WEIGHTS) if name.removeprefix("context/") not in artifacts]
     details = dict(weights.details)
     if (root / "weights" / "adapter_metadata.json").is_file():
         details["adapter"] = "these are an adapter's weights, without its base model's"
@@ -40,6 +43,7 @@ def read(location: Location) -> Checkpoint:
         artifacts=artifacts,
         location=location if location.is_file() else root,
         details=details,
+        unread=unread,
     )
 
 
@@ -47,7 +51,7 @@ FORMAT = Format(
     "nemo2",
     detect,
     read,
-    owns=("context/**", r"weights/adapter_metadata\.json"),
+    owns=_BESIDE_THE_WEIGHTS,
     also_owns=lambda folder: sharded_files(folder, "weights"),
     pieces=(r"weights/common\.pt|.*\.distcp",),
 )

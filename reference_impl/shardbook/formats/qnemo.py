@@ -255,7 +255,7 @@ FORMAT = Format(
     detect,
     read,
     write,
-    CONFIG,
+    marker=CONFIG,
     owns=(re.escape(CONFIG), _RANK_FILE.pattern),
-    companions=(re.escape(TOKENIZER_CONFIG), r"tokenizer\.(vocab|merge)_file", *hf.COMPANIONS),
+    extras=(r"tokenizer_config\.yaml|tokenizer\.(vocab|merge)_file|" + hf.EXTRAS[0], *hf.EXTRAS[1:]),
 )

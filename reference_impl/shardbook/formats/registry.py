@@ -24,9 +24,9 @@ def identify(location: Location, formats: Sequence[Format] = FORMATS) -> tuple[F
     return next(candidates(location, formats), (None, NONE))
 
 
-def own_files(folder: Location, formats: Sequence[Format] = FORMATS) -> list[str]:
+def own_files(folder: Location) -> list[str]:
     """The relative names of the files that belong to the checkpoint in `folder`."""
-    return next((files for format, _ in candidates(folder, formats) if (files := format.files(folder))), [])
+    return next((files for format, _ in candidates(folder, FORMATS) if (files := format.files(folder))), [])
 
 
 @without_collections()

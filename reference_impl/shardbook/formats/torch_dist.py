@@ -26,9 +26,9 @@ from shardbook.formats.megatron_folder import (
     as_common_state,
     chunk_boxes,
     fill_shared,
+    own_marker,
     read_config,
     recorded_backend,
-    shared_files,
     without_marker,
 )
 from shardbook.formats.torch_load import saved_object
@@ -54,11 +54,13 @@ def detect(location: Location) -> Found:
         return NONE if backend == "zarr" else WHOLE  # another backend's is refused when it is read
     if index_names(location):
         return without_marker(location) if has_common else WHOLE
-    return without_marker(location) if any(name.endswith(".distcp") for name in location.names()) else NONE
+    return (
+        without_marker(location) if has_common or any(name.endswith(".distcp") for name in location.names()) else NONE
+    )
 
 
 def index_names(folder: Location) -> list[str]:
-    """``.metadata`` or, from a save without collectives, each rank's own. None if any is missing."""
+    """``.metadata`` or, from a save without collectives, each rank's own. Empty if any is missing."""
     if (folder / INDEX).is_file():
         return [INDEX]
     names = set(folder.names() if folder.is_dir() else ())
@@ -289,8 +291,8 @@ FORMAT = Format(
     detect,
     read,
     write,
-    MARKER,
-    owns=(r"(__\d+)?\.metadata", r".*\.distcp", *SHARED_PATTERNS),
-    also_owns=shared_files,
+    marker=MARKER,
+    owns=(r"(__\d+)?\.metadata", r".*\d_\d+\.distcp", *SHARED_PATTERNS),
+    also_owns=own_marker,
     pieces=(r"common\.pt", r".*\.distcp"),
 )

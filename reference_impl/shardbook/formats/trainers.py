@@ -43,6 +43,7 @@ def _trainer(
     detect: Callable[[Location], Found],
     owns: tuple[str, ...],
     inner: Callable[[Location], Iterable[str]],
+    *,
     also_owns: Callable[[Location], Iterable[str]] = lambda save: (),
     parts: Callable[[Location], list[Checkpoint]] | None = None,
     record: Callable[[Location], dict[Any, Any]] = lambda save: {},
@@ -175,7 +176,7 @@ _TRANSFORMERS = _trainer(
         _OPTIMIZER_FILES,
         _ADAPTER_FILES,
         *_DEEPSPEED_FILES,
-        *hf.COMPANIONS,
+        *hf.EXTRAS,
     ),
     inner=lambda save: _folders(save, f"{_FSDP_FOLDERS}|{_TAGS}"),
     also_owns=_transformers_files,
@@ -242,7 +243,7 @@ def _bridge_record(save: Location) -> dict[Any, Any]:
 _BRIDGE = _trainer(
     "Megatron-Bridge",
     _detect_bridge,
-    owns=(r"train_state\.pt|run_config\.yaml", *(f"tokenizer/{pattern}" for pattern in hf.COMPANIONS)),
+    owns=(r"train_state\.pt|run_config\.yaml", *(f"tokenizer/{pattern}" for pattern in hf.EXTRAS)),
     inner=lambda save: ".",
     record=_bridge_record,
     marker="train_state.pt",
@@ -251,11 +252,12 @@ _BRIDGE = _trainer(
 
 # verl
 
+_VERL_SAVE = re.compile(r"global_step_\d+")
 _RANK_FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,7})_rank_\d+\.pt")
 _ROLE_FILES = (
     _RANK_FILE.pattern,
     r"(fsdp_config|transformer_config|ckpt_contents|lora_train_meta)\.json",
-    *(f"{folder}/{each}" for folder in ("huggingface", "model/huggingface") for each in hf.COMPANIONS),
+    *(f"{folder}/{each}" for folder in ("huggingface", "model/huggingface") for each in hf.EXTRAS),
     f"lora_adapter/{_ADAPTER_FILES}",
 )
 _ROLE_CHECKPOINTS = (
@@ -280,7 +282,7 @@ def _verl_checkpoints(save: Location) -> list[str]:
 
 
 def _detect_verl(save: Location) -> Found:
-    if not re.fullmatch(r"global_step_\d+", save.name):
+    if not _VERL_SAVE.fullmatch(save.name):
         return NONE
     roles = [_inside(save, role) for role in _roles(save)]
     if roles == [save] and not (_verl_checkpoints(save) or _has(save, _RANK_FILE.pattern)):
@@ -300,7 +302,8 @@ def _detect_verl(save: Location) -> Found:
 
 def _verl_lacks(save: Location) -> list[str] | None:
     # verl keeps old actors and old critics for different lengths of time.
-    in_run = {role for name in _folders(save.parent, r"global_step_\d+") for role in _roles(save.parent / name)}
+    newest = sorted(filter(_VERL_SAVE.fullmatch, save.parent.names()), key=lambda name: (len(name), name))[-3:]
+    in_run = {role for name in newest if (save.parent / name).is_dir() for role in _roles(save.parent / name)}
     lacking = sorted(in_run.difference(_roles(save), "."))
     if any(name.endswith("dist_ckpt") for name in _verl_folders(save)):
         return lacking or None
@@ -332,16 +335,53 @@ def _detect_torchtitan(save: Location) -> Found:
 
 _TORCHTITAN = _trainer("torchtitan", _detect_torchtitan, owns=(), inner=lambda save: ".", marker=torch_dist.INDEX)
 
-TRAINERS = {each.format.name: each for each in (_TRANSFORMERS, _VERL, _BRIDGE, _DEEPSPEED, _LIGHTNING, _TORCHTITAN)}
-_TRAINERS_FORMATS = tuple(each.format for each in TRAINERS.values())
+
+# Any other loop that puts an optimizer's file beside the weights, as accelerate's `save_state` does
+
+_LOOP_OPTIMIZER = r"optim(izer)?(_state)?(_\d+)?\.(pt|pth|bin)"
+_LOOP_WEIGHTS = r"(pytorch_|adapter_)?model\.(pt|pth|bin|safetensors)"
+
+
+def _loop_parts(save: Location) -> list[Checkpoint]:
+    is_whole = registry.identify(save)[1] == WHOLE
+    return [registry.read(save if is_whole else save / next(matching(save, [_LOOP_WEIGHTS])))]
+
+
+def _detect_loop(save: Location) -> Found:
+    is_save = _has(save, _LOOP_OPTIMIZER) and (registry.identify(save)[1] == WHOLE or _has(save, _LOOP_WEIGHTS))
+    return WHOLE if is_save else NONE
+
+
+_LOOP = _trainer(
+    "a training loop",
+    _detect_loop,
+    owns=(
+        _LOOP_OPTIMIZER,
+        _LOOP_WEIGHTS,
+        r"((lr_)?scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl)",
+    ),
+    inner=lambda save: ".",
+    parts=_loop_parts,
+    lacks=lambda save: [],
+)
+
+TRAINERS = {
+    each.format.name: each for each in (_TRANSFORMERS, _VERL, _BRIDGE, _DEEPSPEED, _LIGHTNING, _LOOP, _TORCHTITAN)
+}
+
+
+def _trainers_word(location: Location) -> tuple[Format | None, Found]:
+    found = (registry.identify(location, [trainer.format]) for trainer in TRAINERS.values())
+    return next((each for each in found if each[0]), (None, NONE))
 
 
 def identify_save(location: Location) -> tuple[Format | None, Found]:
     """As `registry.identify`, but a trainer's word goes first: whole weights may be part of an unfinished save."""
-    format, found = registry.identify(location, _TRAINERS_FORMATS)
+    format, found = _trainers_word(location)
     return (format, found) if format else registry.identify(location)
 
 
 def files_of_save(folder: Location) -> list[str]:
     """The relative names of the files that belong to the save in `folder`."""
-    return registry.own_files(folder, _TRAINERS_FORMATS) or registry.own_files(folder)
+    format, _ = _trainers_word(folder)
+    return format.files(folder) if format else registry.own_files(folder)

@@ -1,5 +1,6 @@
 """Megatron's zarr backend: a folder for each tensor, holding a file of raw bytes for each chunk."""
 
+import contextlib
 import fcntl
 import itertools
 import json
@@ -21,14 +22,13 @@ from shardbook.formats.format import NONE, WHOLE, Format, Found, matching
 from shardbook.formats.megatron_folder import (
     COMMON,
     MARKER,
-    OBJECT_FILE,
     SHARED_PATTERNS,
     Piece,
     Shards,
     chunk_boxes,
     fill_shared,
+    own_marker,
     recorded_backend,
-    shared_files,
     without_marker,
 )
 from shardbook.formats.torch_load import saved_object
@@ -37,13 +37,13 @@ from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, row_major_strides
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, MemoryFile
-from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.record import Record
 from shardbook.storage.sink import Digest
 from shardbook.tensors import Computed, LazyTensor, Mosaic, StoredTensor, Tile, checked_shape, dtype_name, resized
 
 HEADER, LOCKS = ".zarray", ".sync"
-_OBJECT_FILE = re.compile(OBJECT_FILE)
+_OBJECT_FILE = re.compile(r"shard_[\d.]*_[\d.]*\.pt")
 _DTYPES = {
     "<f2": torch.float16,
     "<f4": torch.float32,
@@ -97,12 +97,24 @@ def detect(location: Location) -> Found:
     return without_marker(location) if backend is None else WHOLE
 
 
+def _key_folders(folder: Location) -> list[Location]:
+    """The folders that may hold a tensor or an object. Where we wrote the checkpoint, the manifest says which."""
+    listed: tuple[str, ...] = ()
+    with contextlib.suppress(CheckpointError):  # reading refuses a corrupt manifest, if it is asked to verify
+        manifest = Manifest.read(folder)
+        listed = (*manifest.files, *manifest.others) if MARKER in manifest.files else ()
+    keys = {name.partition("/")[0] for name in listed}
+    names = [name for name in folder.names() if name in keys or not (keys or name == "lost+found")]
+    return [folder / name for name in names if (folder / name).is_dir() and not name.endswith(LOCKS)]
+
+
 def _array_files(folder: Location) -> Iterator[str]:
-    yield from shared_files(folder)
-    for key in folder.names():
-        if (folder / key / HEADER).is_file():
-            yield from (f"{key}/{name}" for name in matching(folder / key, [r"\.zarray|[\d.]+"]))
-            yield from (f"{key}{LOCKS}/{name}" for name in matching(folder / f"{key}{LOCKS}", [r"\.zarray|[\d.]+"]))
+    yield from own_marker(folder)
+    chunks = r"\.zarray|[\d.]+"
+    for key in _key_folders(folder):
+        for holder in (key, folder / f"{key.name}{LOCKS}"):
+            pattern = chunks if (key / HEADER).is_file() else _OBJECT_FILE.pattern
+            yield from (f"{holder.name}/{name}" for name in matching(holder, [pattern]))
 
 
 def read(location: Location) -> Checkpoint:
@@ -121,11 +133,7 @@ class ZarrShards(Shards):
     @cached_property
     def _listing(self) -> dict[str, list[str]]:
         """The names in each of the checkpoint's folders, lock folders aside."""
-        folders = [child for child in self.folder.children() if child.is_dir() and not child.name.endswith(LOCKS)]
-        listed = {name.partition("/")[0] for name in (*self.manifest.files, *self.manifest.others)}
-        listing = {folder.name: folder.names() for folder in folders}
-        # Where we wrote the checkpoint, a folder that merely has numbered files is known to be somebody else's.
-        listing = {key: names for key, names in listing.items() if not listed or key in listed or _is_ours(names)}
+        listing = {folder.name: folder.names() for folder in _key_folders(self.folder)}
         # With no index of its own, this backend cannot tell that a whole tensor is gone. Our manifest can.
         present = {f"{key}/{name}" for key, names in listing.items() for name in names}
         for name in self.manifest.files.keys() - present:
@@ -192,14 +200,10 @@ class ZarrShards(Shards):
         return object_files(self.folder, self._listing)
 
 
-def _is_ours(names: list[str]) -> bool:
-    return HEADER in names or any(map(_OBJECT_FILE.fullmatch, names))
-
-
 def object_files(folder: Location, listing: Mapping[str, list[str]] | None = None) -> dict[str, SavedObject]:
     """The sharded objects that lie in files of their own."""
     if listing is None:
-        listing = {child.name: child.names() for child in folder.children() if child.is_dir()}
+        listing = {child.name: child.names() for child in _key_folders(folder)}
     names = [f"{key}/{name}" for key in listing for name in listing[key] if _OBJECT_FILE.fullmatch(name)]
     return {name.removesuffix(".pt"): saved_object((folder / name).file()) for name in names}
 
@@ -293,4 +297,6 @@ def _join_digests(parts_by_rank: list[list[tuple[str, int, Digest]]]) -> list[di
     return [digests, *[{}] * (len(parts_by_rank) - 1)]
 
 
-FORMAT = Format("zarr", detect, read, write, MARKER, SHARED_PATTERNS, _array_files, pieces=(r"common\.pt",))
+FORMAT = Format(
+    "zarr", detect, read, write, marker=MARKER, owns=SHARED_PATTERNS, also_owns=_array_files, pieces=(r"common\.pt",)
+)

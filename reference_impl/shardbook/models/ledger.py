@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+#: How every reason for dropping a file begins.
+FILES = "files"
+
 
 @dataclass
 class Ledger:
@@ -16,6 +19,9 @@ class Ledger:
     def drop(self, names: Iterable[object], reason: str) -> None:
         for name in names:
             self.dropped.setdefault(reason, []).append(str(name))
+
+    def drop_files(self, names: Iterable[object], why: str) -> None:
+        self.drop(names, FILES + why)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -12,7 +12,7 @@ import socket
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shardbook.errors import CheckpointError, describe_os_error, some
 from shardbook.storage import journal
@@ -36,6 +36,18 @@ class Room(NamedTuple):
     old: Sequence[str] = ()
     #: The new files that are left out, because somebody else's have their names.
     skipped: Sequence[str] = ()
+    #: Whether `old` is a whole checkpoint, and not just the remains of a save.
+    is_whole: bool = True
+
+
+class Policy(Protocol):
+    """Decides what a write replaces. Each method refuses by raising."""
+
+    def check(self) -> Room:
+        """What would be replaced, as far as that is known before anything is written."""
+
+    def make_room(self, new: Collection[str]) -> Room:
+        """What files of these names replace, now that they are ready."""
 
 
 class ExistsError(CheckpointError):
@@ -45,14 +57,11 @@ class ExistsError(CheckpointError):
 class Stage:
     """A checkpoint on its way to `target`. Creating it and `commit` are collective.
 
-    Write through `output`. For a target that is a single file, create just `file_name` in it. `make_room` says what
-    the new files replace, or refuses. It is asked first with no names, and again at the commit with all of them.
+    Write through `output`. For a target that is a single file, create just `file_name` in it.
     """
 
-    def __init__(
-        self, target: Location, team: Team, make_room: Callable[[Collection[str]], Room], single_file: bool = False
-    ) -> None:
-        self.target, self.team, self._make_room, self._single_file = target, team, make_room, single_file
+    def __init__(self, target: Location, team: Team, policy: Policy, single_file: bool = False) -> None:
+        self.target, self.team, self._policy, self._single_file = target, team, policy, single_file
         self._staging: Staging | None = None  # on the leader only
         self._committed = False
         self.file_name, self.output = target.name, Output(target)
@@ -86,19 +95,29 @@ class Stage:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             clear_debris(path)
-            # An existing folder is filled from inside. It may be a mount point, and new files take its group.
-            inside = path.is_dir() and not self._single_file
-            renames_folders, renames_files = renames(path if inside else path.parent, path.name)
+            is_folder = path.is_dir() and not self._single_file
+            renames_folders, renames_files = renames(path if is_folder else path.parent, path.name)
             if not renames_files:
-                self._require_unused(bool(self._make_room(()).old))
+                self._clear_bucket(self._policy.check())
                 return BucketLocation(path.parent if self._single_file else path), False
-            with journal.exclusive(path) if inside else contextlib.nullcontext():
-                self._make_room(())
-                self._staging = Staging.create(path if inside else path.parent, path.name)
+            with journal.exclusive(path) if is_folder else contextlib.nullcontext():
+                replaces = bool(self._policy.check().old)
+                self._staging = Staging.create(path if is_folder else path.parent, path.name)
+                if is_folder and replaces:  # the caller is then free to move the old checkpoint away meanwhile
+                    with contextlib.suppress(OSError):  # it is a mount point, or the folder above is not ours
+                        self._staging.move_to(path.parent)
             self._staging.content.mkdir()
+            if is_folder:
+                copy_permissions(path, self._staging.content)  # so the new files take its group, and are as private
         except OSError as error:
             raise CheckpointError(f"Cannot write {self.target}: {error.strerror}.") from error
         return (LocalLocation if renames_folders else BucketLocation)(self._staging.content), True
+
+    def _clear_bucket(self, room: Room) -> None:
+        """What a killed save left may go, but a whole checkpoint could not be replaced safely."""
+        self._require_unused(bool(room.old) and room.is_whole)
+        for name in room.old:
+            os.unlink(self._path / name)
 
     def commit(self, notes: Mapping[str, Any] | None = None) -> Sequence[str]:
         """Make the checkpoint visible, once every rank has closed its files. Returns the files that were skipped."""
@@ -141,7 +160,7 @@ class Stage:
         except OSError as error:
             # On a file system without hard links, jobs take turns.
             with contextlib.nullcontext() if error.errno == errno.EEXIST else journal.exclusive(path.parent):
-                if self._make_room([path.name]).old:
+                if self._policy.make_room([path.name]).old:
                     copy_permissions(path, new)
                 os.replace(new, path)
         sync_folder(path.parent)
@@ -166,7 +185,7 @@ class Stage:
         with journal.exclusive(path):
             last = {MANIFEST: 1, ".metadata": 2} | dict.fromkeys(output.markers, 3)  # plain DCP has no other marker
             new = sorted({*output.written, *others}, key=lambda name: (last.get(name, 0), name))
-            old, skipped = self._make_room_or_set_aside(staging, new)
+            old, skipped, _ = self._make_room_or_set_aside(staging, new)
             if skipped:
                 for name in skipped:
                     os.unlink(staging.content / name)
@@ -175,13 +194,15 @@ class Stage:
                 output.seal(notes, others)
             _inherit_permissions(path, old, staging.content, new)
             if not (old and _exchanged(path, old, staging, new)):
+                with contextlib.suppress(OSError):
+                    staging.move_to(path)  # should we be killed, the new files then go wherever the folder goes
                 journal.replace_files(path, staging.path, old, new)
         return skipped
 
     def _make_room_or_set_aside(self, staging: Staging, new: list[str]) -> Room:
         """A file that has got in the way since the write began must not cost what was written."""
         try:
-            return self._make_room(new)
+            return self._policy.make_room(new)
         except ExistsError:
             raise
         except CheckpointError as error:

@@ -16,10 +16,11 @@ def is_real_folder(path: Path) -> bool:
 
 
 def entries(folder: Path) -> Iterator[str]:
-    """The relative name of every file, link and empty folder below `folder`."""
+    """The relative name of every file and link below `folder`, and of each folder that is empty or closed to us."""
     waiting = [""]
     for prefix in waiting:
-        with os.scandir(folder / prefix) as listing:
+        children = []
+        with contextlib.suppress(*[PermissionError] if prefix else []), os.scandir(folder / prefix) as listing:
             children = list(listing)
         if prefix and not children:
             yield prefix.removesuffix("/")

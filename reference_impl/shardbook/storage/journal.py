@@ -19,6 +19,7 @@ from shardbook.storage.disk import first_link, folders_above, idle_seconds, is_r
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import check_relative_name
 from shardbook.storage.lock import Lock
+from shardbook.storage.sink import Digest
 
 JOURNAL, LOCK = ".shardbook-journal", ".shardbook-lock"
 #: Matches the name of a staging folder; the group is its target's name.
@@ -36,7 +37,7 @@ def is_bookkeeping(name: str) -> bool:
 class Journal(NamedTuple):
     #: The staging folder, inside the checkpoint's folder or beside it.
     staging: str
-    #: The files to take out, in order, each with its size and time.
+    #: The files to take out, in order, each with its fingerprint.
     old: dict[str, list[int]]
     #: The files to move in, with the commit marker last.
     new: list[str]
@@ -62,13 +63,13 @@ class Journal(NamedTuple):
         waiting = [name for name in self.new if os.path.lexists(staging / CONTENT / name)]
         arrived = set(self.new).difference(waiting)
         leaving = [name for name in self.old if name not in arrived and _is_file_or_link(folder / name)]
-        surprises = [name for name in leaving if _size_and_time(folder / name) != self.old[name]]
+        surprises = [name for name in leaving if _fingerprint(folder / name) != self.old[name]]
         surprises += [name for name in waiting if name not in self.old and _is_file_or_link(folder / name)]
         surprises += [name for name in arrived if not os.path.lexists(folder / name)]
         if surprises:
             raise CheckpointError(
                 f"A write to {folder} was cut off, and cannot be finished because {some(surprises)} changed since. "
-                f"Its files are in {staging}. To keep the folder as it is now, delete {folder / JOURNAL}."
+                f"Move that away to have it finished, or delete {folder / JOURNAL} to give it up."
             )
         for number, name in enumerate(leaving):
             if self.new:  # deleting a large file is slow, and can wait until the checkpoint is whole again
@@ -97,9 +98,12 @@ def _is_file_or_link(path: Path) -> bool:
     return os.path.lexists(path) and not is_real_folder(path)
 
 
-def _size_and_time(path: Path) -> list[int]:
-    status = os.lstat(path)
-    return [status.st_size, status.st_mtime_ns]
+def _fingerprint(path: Path) -> list[int]:
+    """The size, and a checksum of the last bytes. Unlike a time, these survive a copy."""
+    size = os.lstat(path).st_size
+    if os.path.islink(path) or not os.access(path, os.R_OK):
+        return [size]
+    return [size, Digest.of(LocalLocation(path).file().read_bytes(max(0, size - 4096))).crc]
 
 
 def replace_files(folder: Path, staging: Path, old: Sequence[str], new: Sequence[str]) -> None:
@@ -109,7 +113,7 @@ def replace_files(folder: Path, staging: Path, old: Sequence[str], new: Sequence
             raise CheckpointError(f"Cannot write in {holder}: Permission denied.")
     marker_first = sorted(old, key=lambda name: name not in new[-1:])
     journal = Journal(
-        os.path.relpath(staging, folder), {name: _size_and_time(folder / name) for name in marker_first}, list(new)
+        os.path.relpath(staging, folder), {name: _fingerprint(folder / name) for name in marker_first}, list(new)
     )
     with LocalLocation(staging / JOURNAL).create() as sink:
         sink.write(json.dumps(journal._asdict()).encode())

@@ -26,7 +26,7 @@ from shardbook.tools.mean import Mean
 from shardbook.tools.other_files import account_for_files, account_for_skipped, describe_dropped_files
 from shardbook.tools.run_folder import Entry, step_of
 from shardbook.tools.runs import Run
-from shardbook.tools.saves import EXPORTED
+from shardbook.tools.saves import EXPORTED, OPTIMIZER_ALONE
 from shardbook.tools.scanning import Progress, meter, scan_bytes
 
 
@@ -184,8 +184,10 @@ def _reason_to_skip(run: Run, entry: Entry) -> str | None:
     except DamagedCheckpointError as error:
         return str(error)
     save = run.save(entry)
-    if save and save.shortfall == EXPORTED and any(each and not each.shortfall for each in map(run.save, run.entries)):
+    if save and save.is_export and any(each and not each.shortfall for each in map(run.save, run.entries)):
         return EXPORTED  # of one of the run's own saves
+    if save and save.is_optimizer_alone:
+        return OPTIMIZER_ALONE
     return save.aside if save else None
 
 

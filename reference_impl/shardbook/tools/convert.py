@@ -11,12 +11,12 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, printable, some
 from shardbook.formats import registry
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
-from shardbook.models.ledger import Ledger
+from shardbook.models.ledger import FILES, Ledger
 from shardbook.models.optimizer import without_optimizer
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.team import Team
 from shardbook.text import format_size, parse_size
-from shardbook.tools.locations import default_destination, exclusive
+from shardbook.tools.locations import converting_alone, default_destination
 from shardbook.tools.mapping import for_format
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
 from shardbook.tools.scanning import meter
@@ -63,7 +63,7 @@ class Conversion:
         ]
         for reason, names in self.dropped.items():
             few = some(names, 2 if max(map(len, names)) > 20 else 5)
-            lines += [f"Dropped {reason}:", f"  {name_files(names) if reason.startswith('files') else few}"]
+            lines += [f"Dropped {reason}:", f"  {name_files(names) if reason.startswith(FILES) else few}"]
         if self.changed:
             lines += [
                 "Changed in the config:",
@@ -141,7 +141,7 @@ def convert(
         recipe = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size]
         inputs = [source.location or locate(src), *extra_inputs]
         path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, to, {"options": recipe}))
-        with exclusive(path, team):
+        with converting_alone(path, team):
             reused = _write_once(output, locate(path), to, options)
         dst = path
     else:

@@ -71,7 +71,7 @@ def default_destination(name: str, inputs: list[Location], to: str, options: Map
 
 
 @contextlib.contextmanager
-def exclusive(destination: Path, team: Team) -> Iterator[None]:
+def converting_alone(destination: Path, team: Team) -> Iterator[None]:
     """Wait until no other job is writing `destination`, and keep others out. Collective.
 
     The lock dies with its process, so a killed job never blocks the next.

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
 from shardbook.formats import registry
+from shardbook.formats.format import candidates
 from shardbook.formats.megatron_lm import TRACKER
 from shardbook.formats.zero_folder import POINTERS
-from shardbook.models.ledger import Ledger
+from shardbook.models.ledger import FILES, Ledger
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.output import MANIFEST
 from shardbook.storage.tar import as_folder
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|q?nemo|gguf|onnx|h5|msgpack|distcp)")
-_UNREAD = "files of other weights or training state, which were not read"
+_UNREAD = " of other weights or training state, which were not read"
 _MOST_NAMED = 20
 
 
@@ -44,7 +45,8 @@ def other_files(given: PathLike, checkpoint: Checkpoint) -> dict[str, Location]:
     top = locate(given) if str(inner).startswith(f"{locate(given)}/") else inner  # a run's folder, or a trainer's save
     if not top.is_dir():
         return {}
-    read = {str(inner / name) for name in set(registry.own_files(inner)).difference(checkpoint.unread)}
+    defined = (format.defined_files(inner) for format, _ in candidates(inner, registry.FORMATS))
+    read = {str(inner / name) for name in next(filter(None, defined), set()).difference(checkpoint.unread)}
     read |= {str(inner)}
     read |= {file.label for file in checkpoint.artifacts.values()}
     read |= {str(inner / MANIFEST), *(str(top / name) for name in (TRACKER, *POINTERS) if top is not inner)}
@@ -57,16 +59,16 @@ def account_for_files(given: PathLike, source: Checkpoint, output: Checkpoint, t
     entered = {name for names in ledger.dropped.values() for name in names}
     carried = set(map(id, output.artifacts.values()))
     lost = [name for name, file in source.artifacts.items() if id(file) not in carried and name not in entered]
-    ledger.drop(lost, "files, which the output has no place for")
+    ledger.drop_files(lost, ", which the output has no place for")
     itself = os.path.realpath(str(target))
     for name, place in other_files(given, source).items():
         if not f"{os.path.realpath(str(place))}/".startswith(f"{itself}/"):
             is_state = _WEIGHTS.fullmatch(name)
-            ledger.drop([name], _UNREAD if is_state else "files that are no part of the checkpoint")
+            ledger.drop_files([name], _UNREAD if is_state else " that are no part of the checkpoint")
 
 
 def account_for_skipped(skipped: Sequence[str], ledger: Ledger) -> None:
-    ledger.drop(skipped, "files whose names are taken in the output's folder; those that were there have been kept")
+    ledger.drop_files(skipped, " whose names are taken in the output's folder; those that were there have been kept")
 
 
 def name_files(names: Sequence[str]) -> str:
@@ -81,7 +83,7 @@ def name_files(names: Sequence[str]) -> str:
 def describe_dropped_files(ledger: Ledger) -> list[str]:
     """One line for each reason, for a report that has only notes."""
     dropped = ledger.dropped.items()
-    return [f"Dropped {reason}: {name_files(names)}." for reason, names in dropped if reason.startswith("files")]
+    return [f"Dropped {reason}: {name_files(names)}." for reason, names in dropped if reason.startswith(FILES)]
 
 
 def file_names(given: PathLike, checkpoint: Checkpoint) -> set[str]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, describe_os_error, printable, some
+from shardbook.formats.torch_load import is_torch_file
 from shardbook.formats.trainers import files_of_save
 from shardbook.storage import commit
 from shardbook.storage.disk import entries, first_link, idle_seconds, is_real_folder
@@ -17,12 +18,11 @@ from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike
 from shardbook.storage.reading import REPLACED_NAME
 from shardbook.storage.staging import SILENCE_SECONDS, clear_dead
-from shardbook.tools.run_folder import Entry, series
+from shardbook.tools.run_folder import INNER_FOLDERS, Entry, series
 from shardbook.tools.runs import Run
 from shardbook.tools.saves import open_parts
 
 _OLD_TRASH = ".shardbook-pruned-"  # where release 0.1.0 put what it was deleting
-_SAME_MOMENT_SECONDS = 5
 _POINTER_NAME = re.compile(r"best|last|latest|trainer_state", re.IGNORECASE)
 _POINTER_BYTES = 16 << 20
 
@@ -66,11 +66,17 @@ def prune(directory: PathLike, keep: int, *, dry_run: bool = False, quick: bool 
         debris = _clear_debris(run, dry_run)
         kept, superseded = _sort_out(run, keep, quick)
         kept |= _still_needed(run, superseded, debris)
-        doomed = [entry for entry in superseded[::-1] if entry.name not in kept]
-        for entry in doomed:
-            kept |= _remove(entry, dry_run)
     except OSError as error:
         raise CheckpointError(f"Cannot prune {run.folder}: {describe_os_error(error)}.") from error
+    doomed, failures = [entry for entry in superseded[::-1] if entry.name not in kept], {}
+    for entry in doomed:
+        try:
+            kept |= _remove(entry, dry_run)
+        except (CheckpointError, OSError) as error:  # one save that cannot go must not keep the disk full
+            failures[entry.name] = describe_os_error(error) if isinstance(error, OSError) else str(error)
+    if failures:
+        gone = some(entry.name for entry in doomed if entry.name not in failures) or "nothing"
+        raise CheckpointError(f"Cannot remove {some(failures)}: {min(failures.values()).rstrip('.')}. Removed {gone}.")
     removed = [entry.name for entry in doomed]
     removed += sorted({each.name for entry in doomed for each in entry.companions}.difference(removed)) + debris
     return Pruning(str(run.folder), tuple(removed), {n: why for n, why in kept.items() if n not in removed}, dry_run)
@@ -118,21 +124,16 @@ def _sort_out(run: Run, keep: int, quick: bool) -> tuple[dict[str, str], list[En
             good.append(entry)
         else:
             superseded.append(entry)
-    return kept, superseded
+    # A loop may write one save under several names, such as one for each rank. A step that stays, stays whole.
+    steps = {entry.step: entry.name for entry in good}
+    kept |= {each.name: f"it may belong with {steps[each.step]}" for each in superseded if each.step in steps}
+    return kept, [entry for entry in superseded if entry.name not in kept]
 
 
 def _follows(run: Run, newer: Entry, older: Entry) -> bool:
     """Whether `newer` is a later save of the run that `older` is of."""
-    if (newer.step or 0) <= (older.step or 0) or not run.continues(newer, older):
-        return False
-    # A run that was started again writes low steps after the high ones of the run before.
-    return _written_at(older.location) <= _written_at(newer.location) + _SAME_MOMENT_SECONDS
-
-
-def _written_at(save: Location) -> float:
-    with contextlib.suppress(OSError):  # a dry run on an object store has no times
-        return os.path.getmtime(str(next((save / name for name in files_of_save(save)), save)))
-    return 0
+    is_later = (newer.step or 0) > (older.step or 0)
+    return is_later and run.continues(newer, older) and not run.was_written_after(older, newer)
 
 
 def _is_dead(entry: Entry) -> bool:
@@ -174,28 +175,42 @@ def _references(run: Run, debris: list[str]) -> Iterator[tuple[str | None, str, 
         for name in (entry.name, *(f"{entry.name}/{each}" for each in inside)):
             if (staging := STAGING_NAME.fullmatch(name.rpartition("/")[2])) and name not in debris:
                 yield None, staging[1], "a save over it is running"
-    for child in run.folder.children():
-        if _POINTER_NAME.search(child.name) and child.name not in steps and child.is_file():
-            text = child.file().head(_POINTER_BYTES).replace(b"\0", b"")  # which also makes UTF-16 searchable
-            for name in steps:
-                if re.search(rb"(?<![\w=.-])%s(?![\w=-])" % re.escape(os.fsencode(name)), text):
-                    yield None, name, f"{child.name} names it"
+    for file in _records(run):
+        text = file.file().head(_POINTER_BYTES).replace(b"\0", b"").decode(errors="replace")  # UTF-16 too
+        for entry in run.entries:
+            spellings = [entry.name, re.sub(r"\.[a-z]+$", "", entry.name), *[str(entry.step)] * ("best" in file.name)]
+            if any(each in text and re.search(rf"(?<![\w.-]){re.escape(each)}(?![\w=-])", text) for each in spellings):
+                yield None, entry.name, f"{file.name} names it"
     if isinstance(run.folder, LocalLocation):
         yield from _links(run, run.folder.path.resolve())
 
 
+def _records(run: Run) -> Iterator[Location]:
+    """The files, in the run's folder and its experiment's, that may name the best save or the base of an adapter."""
+    saves = {entry.name for entry in run.entries}
+    for folder in [run.folder, *[run.folder.parent] * (run.folder.name in INNER_FOLDERS)]:
+        for child in folder.children():
+            if child.name in saves:
+                continue
+            if _POINTER_NAME.search(child.name) and child.is_file() and not is_torch_file(child.file()):
+                yield child
+            elif (child / "adapter_config.json").is_file():
+                yield child / "adapter_config.json"
+
+
 def _links(run: Run, folder: Path) -> Iterator[tuple[str | None, str, str]]:
-    """The links anywhere in the run's folder, and those beside it, as in an experiment's folder."""
+    """The links anywhere in the folder that `prune` was given, and those right beside the run's folder."""
     places = {
         Path(str(place.parent)).resolve() / place.name: entry.name
         for entry in run.entries[::-1]
         for place in (entry.location, *entry.companions)
         if not entry.aside
     }
-    links = [Path(root, name) for root, folders, files in os.walk(folder) for name in (*folders, *files)]
+    tops = dict.fromkeys((folder, Path(str(run.given)).resolve()))
+    links = [Path(root, name) for top in tops for root, inner, files in os.walk(top) for name in (*inner, *files)]
     with contextlib.suppress(OSError):
         links += folder.parent.iterdir()
-    for link in filter(os.path.islink, links):
+    for link in filter(os.path.islink, dict.fromkeys(links)):
         if link in places:
             yield None, places[link], "it is a link"
         # A link stays, unless it is one of the files of a save that goes.

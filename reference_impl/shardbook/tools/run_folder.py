@@ -11,10 +11,12 @@ from shardbook.errors import ChangedError, CheckpointError
 from shardbook.formats import registry
 from shardbook.formats.format import WHOLE, State
 from shardbook.formats.megatron_lm import TRACKER
+from shardbook.formats.torch_load import is_torch_file
 from shardbook.formats.trainers import BRIDGE_TRACKER, files_of_save, identify_save, load_record, tracked_step
 from shardbook.formats.zero_folder import pointed_tags
 from shardbook.storage.journal import STAGING_NAME, is_bookkeeping
 from shardbook.storage.location import Location, PathLike, locate
+from shardbook.storage.output import MANIFEST
 from shardbook.storage.reading import REPLACED_NAME, settled
 from shardbook.tools.saves import EXPORTED, Save
 
@@ -32,11 +34,16 @@ _VARYING = re.compile(
     re.IGNORECASE,
 )
 _STEP = re.compile(r"(?<![^-_.])(?:step|iter|iteration)[-_=]?(\d{1,18})(?![^-_.])", re.ASCII)
-# Anybody's checkpoint, in a format that we know or not.
-_LIKE_A_SAVE = re.compile(
-    r".*\.(pt|pth|ckpt|safetensors|q?nemo|distcp|metadata|zarray)([.-].*)?|shardbook\.json|trainer_state\.json"
-    r"|.*(model|weights|ckpt|checkpoint|optim|state|step|iter|epoch).*\.(bin|pkl|npz|h5|keras|msgpack|tar|gz|zip|index)"
+# Anybody's checkpoint, in a format that we know or not: by its ending, or by a word in its path if it is not a log.
+_SAVE_ENDING = re.compile(r".*\.(pt|pth|th|ckpt|safetensors|q?nemo|distcp|metadata|zarray)([.-].*)?", re.IGNORECASE)
+_SAVE_WORD = re.compile(
+    r"ckpt|checkpoint|snapshot|model|weights|optim|state|step|iter|epoch|last|latest|best|^\d+/", re.IGNORECASE
 )
+_LOG_OR_CODE = re.compile(
+    r".*(\.(log|out|err|txt|jsonl?|csv|tsv|ya?ml|toml|md|html|png|jpe?g|svg|pdf|pyc?|ipynb|sh|model|lock)|tfevents.*)"
+)
+INNER_FOLDERS = ("checkpoints", "checkpoint")
+_TOOLS = re.compile(r"\..*|site-packages|wandb|lost\+found")
 _DEEPEST_SAVE = 6
 
 
@@ -119,7 +126,7 @@ def find_run(directory: PathLike) -> tuple[Location, list[Entry]]:
     given = locate(directory)
     if not given.is_dir():
         raise CheckpointError(f"{given} is not a folder. Give the folder that the run saves its checkpoints in.")
-    inner = [given / name for name in ("checkpoints", "checkpoint") if (given / name).is_dir()]
+    inner = [given / name for name in INNER_FOLDERS if (given / name).is_dir()]
     runs = [(run, _survey(run)) for run in (*inner, given) if run is given or not registry.own_files(run)]
 
     def newest(run: tuple[Location, list[Entry]]) -> int:
@@ -204,7 +211,7 @@ def _as_found(entry: Entry) -> Entry | None:
             return entry
         if is_numbered and all(map(is_bookkeeping, folder.names())):
             return replace(entry, flaw="its save has only just begun, or was killed", is_unfinished=True)
-        if is_numbered and any(traces(folder)):
+        if is_numbered and any(traces(folder, f"{entry.name}/")):
             return replace(entry, flaw="it is not a save of any trainer or format that Shardbook knows")
     except CheckpointError as error:
         return replace(entry, flaw=str(error)) if is_numbered else None
@@ -224,18 +231,22 @@ def _with_stored_step(entry: Entry) -> Entry:
     return replace(entry, step=save.step, aside=aside)
 
 
-def traces(folder: Location, depth: int = 0) -> Iterator[str]:
+def traces(folder: Location, prefix: str = "") -> Iterator[str]:
     """The relative name of everything below `folder` that looks like somebody's save, or may hide one."""
     for child in folder.children():
-        name, counted = child.name, _COUNTED.fullmatch(child.name)
-        # Deeper down, a bare number is more likely a job's or a date's.
-        is_numbered = counted and (counted[1] or not depth) and not child.is_file()
-        if is_numbered or _LIKE_A_SAVE.fullmatch(name) or name == TRACKER:
-            yield name
+        path, has_word = prefix + child.name, _SAVE_WORD.search(prefix + child.name)
+        if child.is_file():
+            is_named = _SAVE_ENDING.fullmatch(path) or child.name in (TRACKER, MANIFEST, "trainer_state.json")
+            if is_named or (not _LOG_OR_CODE.fullmatch(path) and (has_word or (not prefix and _is_torch(child)))):
+                yield path
         elif not child.exists():
-            yield from [f"{name} (a broken link)"] if re.search("checkpoint|ckpt|last|latest", name) else []
-        elif child.is_dir() and depth < _DEEPEST_SAVE and not re.fullmatch(r"\..*|site-packages|lost\+found", name):
+            yield from [f"{path} (a broken link)"] if _SAVE_WORD.search(child.name) else []
+        elif path.count("/") < _DEEPEST_SAVE and (_SAVE_WORD.search(child.name) or not _TOOLS.fullmatch(child.name)):
             try:
-                yield from (f"{name}/{inner}" for inner in traces(child, depth + 1))
+                yield from traces(child, f"{path}/")
             except CheckpointError:
-                yield f"{name} (which cannot be listed)"
+                yield f"{path} (which cannot be listed)"
+
+
+def _is_torch(file: Location) -> bool:
+    return not file.name.endswith((".zip", ".npz", ".whl")) and is_torch_file(file.file())

@@ -1,19 +1,22 @@
 """Find the checkpoint that a run should resume from."""
 
+import contextlib
 import itertools
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, printable
 from shardbook.formats.megatron_lm import TRACKER
-from shardbook.formats.trainers import tracked_step
+from shardbook.formats.trainers import files_of_save, tracked_step
 from shardbook.storage.disk import is_visible
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.tools.run_folder import Entry, find_run, series, traces, tracked_names
-from shardbook.tools.saves import Save, first_damage
+from shardbook.tools.saves import OPTIMIZER_ALONE, Save, first_damage
 
 _MOST_TRACES = 10
+_SAME_MOMENT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,11 @@ class Run:
     """The saves in a run's folder, newest first. Each is read only when something is asked about it."""
 
     def __init__(self, directory: PathLike) -> None:
-        self.folder, self.entries = find_run(directory)
+        self.given = locate(directory)
+        self.folder, self.entries = find_run(self.given)
         self.tracked = tracked_names(self.folder)
         self._saves: dict[str, Save | str] = {}
+        self._times: dict[str, float] = {}
 
     def _read(self, entry: Entry) -> Save | str:
         if entry.name not in self._saves:
@@ -72,7 +77,7 @@ class Run:
             return reason
         if isinstance(save := self._read(entry), str):
             return save
-        return save.aside or save.shortfall or self._lacks_optimizer(save) or first_damage(entry.location, quick)
+        return save.aside or save.shortfall or self._lacks_optimizer(entry, save) or first_damage(entry.location, quick)
 
     def continues(self, newer: Entry, older: Entry) -> bool:
         """Whether the names and the content of two saves fit with their being of one run."""
@@ -92,13 +97,34 @@ class Run:
             return f"its save is not finished: {TRACKER} still says {committed}"
         return None
 
-    def _lacks_optimizer(self, save: Save) -> str | None:
-        """We cannot know what a hand-written loop needs, except from the other saves of its model."""
-        for entry in () if save.has_optimizer else self.entries:
-            other = None if entry.aside else self.save(entry)
-            if other and other.has_optimizer and not other.weights.isdisjoint(save.weights):
-                return f"it cannot be resumed: it lacks the optimizer, which {entry.name} has"
+    @cached_property
+    def _with_optimizer(self) -> list[tuple[Entry, Save]]:
+        saves = ((entry, self.save(entry)) for entry in self.entries if not entry.aside)
+        return [(entry, save) for entry, save in saves if save and save.has_optimizer]
+
+    def _lacks_optimizer(self, entry: Entry, save: Save) -> str | None:
+        """We cannot know what a hand-written loop needs, except from its other saves."""
+        if save.has_optimizer:
+            return None
+        if any(theirs.is_optimizer_alone and other.step == entry.step for other, theirs in self._with_optimizer):
+            return None
+        for other, theirs in self._with_optimizer:
+            if theirs.is_optimizer_alone or not theirs.weights.isdisjoint(save.weights):
+                return f"it cannot be resumed: it lacks the optimizer, which {other.name} has"
         return None
+
+    def was_written_after(self, entry: Entry, other: Entry) -> bool:
+        """A run that was started again writes its low steps after the high ones of the run before."""
+        for each in (entry, other):
+            if each.name not in self._times:
+                self._times[each.name] = _written_at(each.location)
+        return self._times[entry.name] > self._times[other.name] + _SAME_MOMENT_SECONDS
+
+
+def _written_at(save: Location) -> float:
+    with contextlib.suppress(OSError, CheckpointError):  # an object store gives no times
+        return os.path.getmtime(str(next((save / name for name in files_of_save(save)), save)))
+    return 0
 
 
 def latest(directory: PathLike, *, quick: bool = False) -> Latest:
@@ -119,10 +145,18 @@ def latest(directory: PathLike, *, quick: bool = False) -> Latest:
         return _nothing_usable(given, _broken_links_above(given), f"No checkpoint yet: {given} does not exist.")
     run, passed_over = Run(given), {}
     for entry in run.entries:
-        if flaw := run.flaw(entry, quick):
+        flaw = run.flaw(entry, quick)
+        if not flaw and (save := run.save(entry)) and save.is_optimizer_alone:
+            flaw = OPTIMIZER_ALONE
+        if flaw:
             passed_over[entry.name] = flaw
             continue
         notes = [f"note: {file} names {name}." for name, file in run.tracked.items() if entry.name not in run.tracked]
+        earlier = (
+            each for each in run.entries if not (each.aside or each.flaw) and (each.step or 0) < (entry.step or 0)
+        )
+        if recent := next((each for each in earlier if run.was_written_after(each, entry)), None):
+            notes.append(f"note: {recent.name} was written after it, perhaps by a run that was started again.")
         return Latest(str(run.folder), str(entry.location), entry.step, passed_over, tuple(notes))
     for name, file in run.tracked.items():
         passed_over.setdefault(name, f"{file} names it, but it is gone")

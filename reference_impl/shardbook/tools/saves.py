@@ -18,12 +18,14 @@ from shardbook.storage.reading import unchanged
 from shardbook.tools.file_checks import check_files
 from shardbook.tools.verify import verify
 
-EXPORTED = "an exported model"
+EXPORTED, OPTIMIZER_ALONE = "an exported model", "it holds only an optimizer's state"
 #: The formats that are made for inference, and that no trainer resumes from.
 _EXPORTS = ("nemo", "qnemo")
 _WEIGHTS_ONLY = ("hf", "safetensors")
 # Wider than what a conversion treats as the optimizer's, since a hand-written loop may call it anything.
-_OPTIMIZER = re.compile(r"(^|[._])(optim(izer)?s?|opt(?=$|_state|\.state))($|[._/])|exp_avg|momentum_buffer")
+_OPTIMIZER = re.compile(
+    r"(^|[._])(optim(izer)?s?|opt(?=$|_state|\.state))($|[._/])|exp_avg|momentum_buffer|^state\.\d+\."
+)
 #: Settings that stay the same when a run is resumed, and are what usually differs between two runs.
 _RUN_SETTINGS = ("seed", "lr", "learning_rate", "run_name", "wandb_exp_name")
 _LIGHTNING = "pytorch-lightning_version"
@@ -38,7 +40,11 @@ class Save:
     aside: str | None
     #: Why its trainer could not resume from it.
     shortfall: str | None
+    #: Whether it is weights in a format for inference, with nothing of a trainer's.
+    is_export: bool
     has_optimizer: bool
+    #: Whether it is the optimizer's half of a save that its loop writes under two names.
+    is_optimizer_alone: bool
     #: A hash of the name and shape of each weight.
     weights: frozenset[int]
     settings: dict[str, str]
@@ -67,14 +73,19 @@ class Save:
             + [each.get("best_model_path") for each in monitors],
             "it is the base of an adapter": [record.get("base_model"), args.get("pretrained_checkpoint")],
         }
-        settings = _mapping(record.get("config")) | args | _mapping(record.get("hyper_parameters"))
+        settings = {"seed": record["seed"]} if "seed" in record else {}
+        for holder in ("config", "cfg", "hparams", "args", "hyper_parameters"):
+            settings |= _mapping(record.get(holder))
         logged = record.get("log_history")
         tensors = parts[0].tensors if parts else {}
+        is_export = lacking is None and not has_optimizer and all(part.format in _WEIGHTS_ONLY for part in parts)
         return cls(
             step=parts[0].step if parts and parts[0].step is not None else recorded_step(record),
             aside=next(filter(None, map(reason_to_set_aside, parts)), None),
-            shortfall=_shortfall(location, trainer, parts, record, lacking, has_optimizer),
+            shortfall=EXPORTED if is_export else _shortfall(location, trainer, record, lacking, has_optimizer),
+            is_export=is_export,
             has_optimizer=has_optimizer,
+            is_optimizer_alone=bool(tensors) and all(map(_OPTIMIZER.search, tensors)),
             weights=frozenset(
                 hash((name, each.shape)) for name, each in tensors.items() if not _OPTIMIZER.search(name)
             ),
@@ -130,7 +141,6 @@ def first_damage(location: Location, quick: bool) -> str | None:
 def _shortfall(
     location: Location,
     trainer: Trainer | None,
-    parts: list[Checkpoint],
     record: Mapping[Any, Any],
     lacking: list[str] | None,
     has_optimizer: bool,
@@ -139,8 +149,6 @@ def _shortfall(
         return f"it cannot be resumed: it lacks the {' and the '.join(lacking)}" if lacking else None
     if location.name == "release":  # Megatron-LM starts from this one, and asks it for no optimizer
         return None
-    if not has_optimizer and all(part.format in _WEIGHTS_ONLY for part in parts):
-        return EXPORTED
     # Asked for weights alone, Lightning leaves its schedules out, even where DeepSpeed saves the optimizer anyway.
     is_lightning = _LIGHTNING in record
     if is_lightning and "lr_schedulers" not in record and "optimizer_states" not in record:

@@ -53,7 +53,6 @@ def to_safetensors(job: Job, checkpoint: Checkpoint) -> Checkpoint:
     rest = [
         *checkpoint.objects,
         *checkpoint.common,
-        *checkpoint.artifacts,
         *["the config"] * bool(checkpoint.config),
     ]
     job.ledger.drop(rest, "all but the tensors, since safetensors holds nothing else")
