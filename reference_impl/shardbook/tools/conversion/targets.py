@@ -56,7 +56,7 @@ def to_safetensors(job: Job, checkpoint: Checkpoint) -> Checkpoint:
         *["the config"] * bool(checkpoint.config),
     ]
     job.ledger.drop(rest, "all but the tensors, since safetensors holds nothing else")
-    return checkpoint
+    return replace(checkpoint, artifacts={})
 
 
 def to_distributed(job: Job, checkpoint: Checkpoint) -> Checkpoint:
