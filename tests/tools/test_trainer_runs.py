@@ -219,11 +219,12 @@ def test_whatever_is_referred_to_stays(tmp_path):
     (run / "exports").mkdir()
     (run / "exports" / "weights").symlink_to(run / "step_2" / "__0_0.distcp")
     (run / "best.txt").write_bytes("checkpoints/step_3\r\n".encode("utf-16"))
+    (run / "step_8" / "BEST").touch()
     for sharer, holder in (("step_9", "step_5"), ("step_5", "step_4"), ("step_7", "step_6")):
         (run / sharer / "common.pt").unlink()
         (run / sharer / "common.pt").symlink_to(f"../{holder}/common.pt")
     assert shardbook.latest(tmp_path).path == str(run / "step_9")
-    assert shardbook.prune(tmp_path, keep=1).removed == ("step_6", "step_7", "step_8")
+    assert shardbook.prune(tmp_path, keep=1).removed == ("step_6", "step_7")
 
 
 def test_other_files_in_a_pruned_save_stay_and_are_named(tmp_path):
@@ -261,7 +262,7 @@ def test_exports_and_saves_without_their_optimizer_are_not_resumed_or_counted(tm
     ],
 )
 def test_whatever_looks_like_a_save_stops_a_fresh_start(tmp_path, capsys, name):
-    logs = ("train.log", "123456/slurm.out", "eval/step_0/out.json", "wandb/latest-run/run.wandb")
+    logs = ("train.log", "123456/slurm.out", "eval/step_0/out.json", "wandb/latest-run/run.wandb", "checkpoints/.keep")
     for harmless in (*logs, "config.json", "model.py", "tokenizer.model", "data/train.bin", ".venv/lib/easy.pth"):
         put(tmp_path / harmless, '{"model_type": "toy"}')
     assert command(capsys, "latest", tmp_path)[0] == 1
@@ -357,7 +358,8 @@ def test_records_and_links_in_the_experiments_folder(tmp_path):
     put(tmp_path / "lora" / "adapter_config.json", '{"base_model_name_or_path": "checkpoints/step_300.pt"}')
     (tmp_path / "export" / "for-eval").mkdir(parents=True)
     (tmp_path / "export" / "for-eval" / "model.pt").symlink_to("../../checkpoints/step_400.pt")
-    assert shardbook.prune(tmp_path, keep=1).removed == ("step_500.pt", "step_600.pt")
+    put(tmp_path / "metrics.json", '{"first": "step_600.pt", "best_checkpoint": "checkpoints/step_500.pt"}')
+    assert shardbook.prune(tmp_path, keep=1).removed == ("step_600.pt",)
 
 
 def test_latest_notes_a_run_that_was_started_again(tmp_path):

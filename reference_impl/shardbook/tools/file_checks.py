@@ -78,9 +78,11 @@ class FileCheck:
         if self.digest is not None and file.size != self.digest.size:
             file.refuse_lfs_pointer()
             raise DamagedCheckpointError(f"{file} has {file.size:,} bytes, but was saved with {self.digest.size:,}.")
-        if self.digest is None and self.is_torch and (file.head(len(MAGIC)) == MAGIC or not file.size):
-            with parsing(file, "a torch.save archive"):
-                ZipReader(file)  # whose directory is at the very end
+        if self.digest is None and self.is_torch:
+            file.refuse_lfs_pointer()
+            if file.head(len(MAGIC)) == MAGIC or not file.size:
+                with parsing(file, "a torch.save archive"):
+                    ZipReader(file)  # whose directory is at the very end
         return file
 
     def check_content(self, hashed: Hashed, names: dict[tuple[str, int], str]) -> bool:

@@ -23,7 +23,8 @@ from shardbook.tools.runs import Run
 from shardbook.tools.saves import open_parts
 
 _OLD_TRASH = ".shardbook-pruned-"  # where release 0.1.0 put what it was deleting
-_POINTER_NAME = re.compile(r"best|last|latest|trainer_state", re.IGNORECASE)
+_POINTER_NAME = re.compile(r"best|last|latest|adapter_config", re.IGNORECASE)
+_MARK = re.compile(r"\.?(best|keep)(\.txt)?", re.IGNORECASE)
 _POINTER_BYTES = 16 << 20
 
 
@@ -172,11 +173,14 @@ def _references(run: Run, debris: list[str]) -> Iterator[tuple[str | None, str, 
                 if not so_far <= {steps.get(name) for name in ranking}:  # a list of every save singles none out
                     yield from ((source, name, "it is recorded as one of the best") for name in ranking)
         inside = entry.location.names() if entry.location.is_dir() and not entry.flaw else []
+        yield from ((None, entry.name, f"it is marked by {name}") for name in inside if _MARK.fullmatch(name))
         for name in (entry.name, *(f"{entry.name}/{each}" for each in inside)):
             if (staging := STAGING_NAME.fullmatch(name.rpartition("/")[2])) and name not in debris:
                 yield None, staging[1], "a save over it is running"
     for file in _records(run):
         text = file.file().head(_POINTER_BYTES).replace(b"\0", b"").decode(errors="replace")  # UTF-16 too
+        if not _POINTER_NAME.search(file.name):  # of any other record, only what it says of the best counts
+            text = "\n".join(re.findall(r"best[^,\n]*", text))
         for entry in run.entries:
             spellings = [entry.name, re.sub(r"\.[a-z]+$", "", entry.name), *[str(entry.step)] * ("best" in file.name)]
             if any(each in text and re.search(rf"(?<![\w.-]){re.escape(each)}(?![\w=-])", text) for each in spellings):
@@ -192,7 +196,8 @@ def _records(run: Run) -> Iterator[Location]:
         for child in folder.children():
             if child.name in saves:
                 continue
-            if _POINTER_NAME.search(child.name) and child.is_file() and not is_torch_file(child.file()):
+            is_record = _POINTER_NAME.search(child.name) or child.name.endswith((".json", ".yaml"))
+            if is_record and child.is_file() and not is_torch_file(child.file()):
                 yield child
             elif (child / "adapter_config.json").is_file():
                 yield child / "adapter_config.json"

@@ -41,6 +41,7 @@ _SAVE_WORD = re.compile(
 )
 _LOG_OR_CODE = re.compile(
     r".*(\.(log|out|err|txt|jsonl?|csv|tsv|ya?ml|toml|md|html|png|jpe?g|svg|pdf|pyc?|ipynb|sh|model|lock)|tfevents.*)"
+    r"|(.*/)?(\.[^/]*|README|LICENSE|Thumbs\.db)"
 )
 INNER_FOLDERS = ("checkpoints", "checkpoint")
 _TOOLS = re.compile(r"\..*|site-packages|wandb|lost\+found")
