@@ -1,6 +1,7 @@
 """Every check and build. ``nox -l`` lists them; arguments after ``--`` go to the tool that a session runs.
 
-PyTorch makes an environment large and slow to build, so all sessions share the one that ``env`` keeps up to date.
+PyTorch makes an environment large and slow to build, so the sessions share the one that ``env`` keeps up to date.
+Only ``oldest`` and ``newest`` have their own.
 """
 
 import hashlib
@@ -17,8 +18,12 @@ PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 PEERS = sorted(file.parent.name for file in ROOT.glob("tests/interop/*/requirements.txt"))
 SPHINX = ("sphinx", "-E", "-W", "--keep-going", "-n", "-c", ".")
 PAGES_ONLY = ("-D", "plot_gallery=0", "-D", "nbsphinx_execute=never")
+PACKAGE = ("-e", ".[hf,lightning,plot]")
+IN_PARALLEL = ("-n", "auto", "--maxprocesses=4", "--dist=worksteal")
 
 shared = {"venv_backend": "none", "requires": ["env"]}
+# micromamba brings any version of Python, and small CPU builds of any version of PyTorch.
+separate = {"venv_backend": "micromamba", "reuse_venv": True}
 
 
 def python(session: nox.Session, *args: str | Path, **variables: str) -> None:
@@ -47,6 +52,25 @@ def sphinx(session: nox.Session, builder: str, *options: str) -> None:
     python(session, "-m", *SPHINX, "-b", builder, *options, *session.posargs, *output)
 
 
+def run_tests_beside(session: nox.Session, from_conda: tuple[str, ...], from_pip: tuple[str, ...]) -> None:
+    """Set up a user's packages, check that installing ours changes none of them, and run the tests."""
+
+    def installed() -> set[str]:
+        listing = session.run("python", "-m", "pip", "list", "--format=freeze", "--exclude=shardbook", silent=True)
+        return set(str(listing).splitlines())
+
+    session.conda_install(*from_conda, channel="conda-forge", auto_offline=False)
+    session.install(*from_pip)
+    before = installed()
+    session.install(*PACKAGE)
+    if replaced := before - installed():
+        session.error(f"Installing the package replaced {', '.join(sorted(replaced))}.")
+    session.install(*from_pip, *nox.project.dependency_groups(PYPROJECT, "tests", "docs"))
+    versions = [each for each in sorted(installed()) if each.startswith(("numpy==", "torch==", "transformers=="))]
+    session.log(f"Testing with {', '.join(versions)}")
+    session.run("python", "-m", "pytest", *IN_PARALLEL, *session.posargs, env={"PYTHONDONTWRITEBYTECODE": None})
+
+
 @nox.session(venv_backend="virtualenv", reuse_venv=True)
 def env(session: nox.Session) -> None:
     """Install the package and the tools into the environment that the other sessions share."""
@@ -54,7 +78,7 @@ def env(session: nox.Session) -> None:
     wanted = hashlib.sha256(Path("pyproject.toml").read_bytes() + Path("constraints.txt").read_bytes()).hexdigest()
     if not stamp.exists() or stamp.read_text() != wanted:
         tools = nox.project.dependency_groups(PYPROJECT, "tests", "docs", "lint")
-        session.install("-c", "constraints.txt", "-e", ".[hf,lightning,plot]", *tools)
+        session.install("-c", "constraints.txt", *PACKAGE, *tools)
         stamp.write_text(wanted)
 
 
@@ -79,7 +103,20 @@ def linkcheck(session: nox.Session) -> None:
 @nox.session(**shared)
 def tests(session: nox.Session) -> None:
     """Run the tests that need no peer, server, browser or network."""
-    pytest(session, "-n", "auto", "--maxprocesses=4", "--dist=worksteal")
+    pytest(session, *IN_PARALLEL)
+
+
+@nox.session(python="3.11", **separate)
+def oldest(session: nox.Session) -> None:
+    """Run the tests on Python 3.11, PyTorch 2.6, NumPy 1.26 and transformers 4.50. Needs micromamba."""
+    of_that_time = ("click==8.1.*", "fsspec==2024.12.*", "omegaconf==2.3.*", "rich==13.*", "typer==0.15.*")
+    run_tests_beside(session, ("pytorch=2.6.*=cpu*", "numpy=1.26"), ("transformers==4.50.*", *of_that_time))
+
+
+@nox.session(python="3.13", **separate)
+def newest(session: nox.Session) -> None:
+    """Run the tests on Python 3.13 with the newest PyTorch, NumPy and transformers. Needs micromamba."""
+    run_tests_beside(session, ("pytorch=*=cpu*", "numpy"), ("transformers",))
 
 
 @nox.session(**shared)
