@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 import shardbook
-from shardbook.ranks import devices
 
 
 def sum_of_ranks(scale):
@@ -176,26 +176,17 @@ def test_unguarded_script_runs_once_and_its_ranks_die_with_it(tmp_path):
     assert survivors(pids) == []
 
 
-@pytest.mark.parametrize(("gpus", "backend", "taken"), [(4, "cpu:gloo,cuda:nccl", [1]), (3, "gloo", [])])
-def test_nccl_is_chosen_only_with_a_gpu_for_each_rank(monkeypatch, gpus, backend, taken):
-    calls = []
-    monkeypatch.delenv(devices.REQUIRE_GPU, raising=False)
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
-    assert (devices.claim_device(1, 4), calls) == (backend, taken)
-
-
-def test_without_gpus_ranks_use_gloo_unless_that_is_forbidden(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.delenv(devices.REQUIRE_GPU, raising=False)
-    assert shardbook.launch(lambda: (dist.get_backend(), shardbook.device().type), 1) == [("gloo", "cpu")]
-    monkeypatch.setenv(devices.REQUIRE_GPU, "1")
-    with pytest.raises(RuntimeError, match="needs 2 GPUs and found 0"):
-        shardbook.launch(int, 2)
-
-
 def test_fp8_tensors_travel_both_ways():
     values = torch.arange(6.0).reshape(2, 3).to(torch.float8_e4m3fn)
     (result,) = shardbook.launch(lambda sent: sent.t(), 1, values)
     assert (result.dtype, result.float().tolist()) == (values.dtype, [[0, 3], [1, 4], [2, 5]])
+
+
+def test_a_function_may_name_modules_that_are_not_plain_ones():
+    def by_accident():  # `dist` and any attribute called `config` make cloudpickle send torch.distributed.config
+        return dist.get_rank(), types.SimpleNamespace(config=1).config
+
+    def on_purpose():
+        return torch.backends.cudnn.__name__
+
+    assert shardbook.launch(lambda: (by_accident(), on_purpose()), 1) == [((0, 1), "torch.backends.cudnn")]

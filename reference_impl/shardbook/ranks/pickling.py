@@ -1,6 +1,7 @@
 """How functions, arguments and results travel between the caller and its ranks."""
 
 import functools
+import importlib
 import io
 import sys
 import types
@@ -16,6 +17,9 @@ class _Pickler(cloudpickle.Pickler):
             # PyTorch pickles newer dtypes, such as fp8, in a way that it cannot load again.
             same_width = getattr(torch, f"int{8 * obj.dtype.itemsize}")
             return _viewed, (obj.detach().view(same_width), obj.dtype)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType and obj.__name__ in sys.modules:
+            # cloudpickle sends along any submodule that a function might name, but knows only plain modules.
+            return importlib.import_module, (obj.__name__,)
         if isinstance(obj, types.FunctionType | type):
             # Send the code itself, as cloudpickle does for __main__, when the other side could not import it.
             module = sys.modules.get(obj.__module__)
