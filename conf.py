@@ -13,6 +13,9 @@ sys.path.insert(0, str(ROOT / "docs" / "_ext"))
 # Pages run in forked processes, which OpenMP's threads do not survive. The width is that of a page's code blocks.
 os.environ.update(OMP_NUM_THREADS="1", MPLBACKEND="agg", COLUMNS="100", TOKENIZERS_PARALLELISM="false")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+# Nor does CUDA survive a fork, and the gallery runs in this process first. Name GPUs yourself to build on them.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # What the examples' ranks would otherwise each import again.
 os.environ["SHARDBOOK_PRELOAD"] = "shardbook.dist_checkpointing shardbook.training"
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -13,6 +13,7 @@ import matplotlib.pyplot as plt
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
@@ -34,8 +35,9 @@ path = f"{folder.name}/half_way"
 
 def build():
     model = GPT(CONFIG).to(shardbook.device())
+    mesh = init_device_mesh(shardbook.device().type, (dist.get_world_size(),))
     for module in (*model.decoder.layers, model):
-        fully_shard(module)
+        fully_shard(module, mesh=mesh)
     return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 

@@ -13,6 +13,7 @@ import tempfile
 import matplotlib.pyplot as plt
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
@@ -49,8 +50,9 @@ WEIGHT = "decoder.layers.0.self_attention.linear_proj.weight"
 
 def resume(with_moments):
     model = GPT(CONFIG).to(shardbook.device())
+    mesh = init_device_mesh(shardbook.device().type, (dist.get_world_size(),))
     for module in (*model.decoder.layers, model):
-        fully_shard(module)
+        fully_shard(module, mesh=mesh)
     weights = dict(model.named_parameters())
 
     common = dist_checkpointing.load_common_state_dict(path)

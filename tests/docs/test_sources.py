@@ -46,3 +46,11 @@ def test_readme_setup_commands_are_the_tested_ones():
     assert f"\n{tests} " in ci
     assert docs == tests.replace("-s tests", "-s docs") and "nox -s docs" in ci
     assert install == 'pip install -c constraints.txt ".[hf,plot]"'
+
+
+def test_fully_shard_is_always_given_a_mesh():
+    """Its own choice is the machine's accelerator, even where `launch` has fallen back to the CPU."""
+    files = [file for folder in ("docs/guide", "gallery", "tests") for file in (ROOT / folder).rglob("*")]
+    texts = [file for file in files if file.suffix in (".md", ".py", ".ipynb") and file != Path(__file__).resolve()]
+    calls = [(file.name, call) for file in texts for call in re.findall(r"fully_shard\(\w.*", file.read_text())]
+    assert calls and [(name, call) for name, call in calls if "mesh=" not in call] == []

@@ -153,13 +153,15 @@ def test_all_kinds_of_parallelism_drop_the_same_blocks_as_one_process():
 
 def test_fsdp2_and_ddp_drop_the_same_blocks_as_one_process():
     def run(wrapper=None):
+        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         model, schedule = GPT(CONFIG).to(shardbook.device()), ProgressiveLayerDrop(theta=0.0, gamma=100)
         model.drop_layers(schedule)
         if wrapper == "fsdp2":
+            mesh = init_device_mesh(shardbook.device().type, (2,))
             for module in (*model.decoder.layers, model):
-                fully_shard(module)
+                fully_shard(module, mesh=mesh)
         elif wrapper == "ddp":
             model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
