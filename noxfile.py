@@ -141,9 +141,16 @@ def gallery(session: nox.Session) -> None:
 
 @nox.session(name="gallery-gpu", **shared)
 def gallery_gpu(session: nox.Session) -> None:
-    """Run the gallery scripts and the distributed tests on NCCL. Fails without GPUs; lists what needs more of them."""
+    """Run the gallery, the distributed tests and quantizing on two GPUs or more, listing what needs more of them."""
     folders = ("tests/gallery", "tests/ranks", "tests/dist_checkpointing", "tests/training")
-    pytest(session, *folders, "-k", "not as_a_notebook", "-rfEs", SHARDBOOK_REQUIRE_GPU="1")
+    quantizing = "tests/tools/test_quantize.py::test_a_gpu_does_as_well_as_the_cpu"
+    pytest(session, *folders, quantizing, "-k", "not as_a_notebook", "-rfEs", SHARDBOOK_REQUIRE_GPU="1")
+
+
+@nox.session(name="one-gpu", **shared)
+def one_gpu(session: nox.Session) -> None:
+    """Check all that a single GPU can show, within five minutes."""
+    python(session, "tests/one_gpu.py", *session.posargs)
 
 
 @nox.session(**shared)

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import hashlib
 import pickle
-import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -21,9 +20,11 @@ R = TypeVar("R")
 # How long a tool's rank waits for the others to finish their work, which for one large file can take many hours.
 # A rank that dies is noticed at once all the same, because its connections close.
 _LONGEST_WAIT = datetime.timedelta(days=7)
+_BACKGROUND_WAIT = datetime.timedelta(hours=2)
 
 _last_plans: dict[Callable[..., Any], tuple[list[bytes], Sequence[Any]]] = {}
-_background_teams: "weakref.WeakKeyDictionary[Any, Team]" = weakref.WeakKeyDictionary()
+_connections: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_HOST = torch.device("cpu")  # named wherever a message is made, since a job may have another default device
 
 
 class _Failure(NamedTuple):
@@ -44,8 +45,8 @@ class Team:
     # Rank 0 leads. Every method is built on `exchange`, and a failure travels in place of a report. So wherever one
     # rank fails inside `together`, the others learn of it at their next step: all raise, and none waits for ever.
 
-    def __init__(self, group: Any = None, device: str = "cpu", timeout: datetime.timedelta | None = None) -> None:
-        self._group, self._device, self._timeout = group, device, timeout
+    def __init__(self, group: Any = None, timeout: datetime.timedelta | None = None) -> None:
+        self._group, self._timeout = group, timeout
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
 
@@ -54,12 +55,13 @@ class Team:
         """The ranks of `group` or of the default process group, or this process alone if there is none."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
-        group = dist.group.WORLD if group is None else group
-        return cls(group, "cuda" if dist.get_backend(group) == "nccl" else "cpu")
+        return cls(dist.group.WORLD if group is None else group)
 
     def for_long_jobs(self) -> "Team":
-        """The same ranks, waiting for one another past their group's timeout, as a tool's idle ranks must."""
-        return Team(self._group, self._device, _LONGEST_WAIT)
+        """The same ranks, waiting past their group's timeout, as a tool's idle ranks must. Collective."""
+        if self.size > 1:
+            self._connection()  # now, because connecting does not wait that long
+        return Team(self._group, _LONGEST_WAIT)
 
     def for_background(self) -> "Team":
         """The same ranks on a connection of their own. Collective.
@@ -68,12 +70,9 @@ class Team:
         """
         if self.size == 1:
             return Team()
-        if self._group not in _background_teams:
-            name = self.from_leader(lambda: f"shardbook/{secrets.token_hex(8)}")
-            store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-            group = dist.ProcessGroupGloo(store, self.rank, self.size, datetime.timedelta(hours=2))
-            _background_teams[self._group] = Team(group)
-        return _background_teams[self._group]
+        if "background" not in _connections.get(self._group, ()):
+            self.from_leader(lambda: None)  # a rank that has failed says so here, instead of never connecting
+        return Team(self._own_connection("background", _BACKGROUND_WAIT))
 
     @property
     def leads(self) -> bool:
@@ -109,6 +108,12 @@ class Team:
     def from_leader(self, work: Callable[[], R]) -> R:
         """Run `work` on the leader once every rank has arrived, and give all of them its result."""
         return self.agree(None, lambda _: work())
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """Fill `tensor` from the rank `source`. It is in host memory on all ranks, or on a GPU on all."""
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        self._run((self._connection() if tensor.is_cpu else self._group).broadcast, [tensor], options)
 
     def share(self, jobs: Sequence[T], size: Callable[[T], int]) -> list[T]:
         """This rank's part of a list that every rank has, balanced by `size`. Nothing is sent."""
@@ -155,9 +160,9 @@ class Team:
         length = self._longest(len(message))
         if not length:
             return [report, *[None] * (self.size - 1)]
-        sent = self._padded(message, length)
+        sent = _padded(message, length)
         received = [torch.empty_like(sent) for _ in range(self.size)] if self.leads else []
-        self._run(self._group.gather, [received] if self.leads else [], [sent], dist.GatherOptions())
+        self._run(self._connection().gather, [received] if self.leads else [], [sent], dist.GatherOptions())
         return [report, *map(_decode, received[1:])]
 
     def _scatter(self, replies: Sequence[Any]) -> Any:
@@ -165,22 +170,47 @@ class Team:
         length = self._longest(max(map(len, messages)))
         if not length:
             return replies[0] if self.leads else None
-        received = torch.empty(length, dtype=torch.uint8, device=self._device)
-        sent = [[self._padded(message, length) for message in messages]] if self.leads else []
-        self._run(self._group.scatter, [received], sent, dist.ScatterOptions())
+        received = torch.empty(length, dtype=torch.uint8, device=_HOST)
+        sent = [[_padded(message, length) for message in messages]] if self.leads else []
+        self._run(self._connection().scatter, [received], sent, dist.ScatterOptions())
         return replies[0] if self.leads else _decode(received)
 
     def _longest(self, length: int) -> int:
-        longest, options = torch.tensor([length], device=self._device), dist.AllreduceOptions()
+        longest, options = torch.tensor([length], device=_HOST), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
         if self._timeout:  # both halves of an exchange start here, so this is where ranks wait
             options.timeout = self._timeout
-        self._run(self._group.allreduce, [longest], options)
+        self._run(self._connection().allreduce, [longest], options)
         return int(longest)
 
-    def _padded(self, message: bytes, length: int) -> torch.Tensor:
-        # A pickle knows where it ends, so the padding needs no removing.
-        return torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8).to(self._device)
+    def _connection(self) -> Any:
+        """What carries host memory between the ranks: the group, unless it is for GPUs alone, as NCCL is."""
+        devices = getattr(self._group, "_device_types", [_HOST])  # a bare gloo connection does not say
+        if _HOST in devices:
+            return self._group
+        options = getattr(self._group._get_backend(devices[0]), "options", None)
+        return self._own_connection("host", getattr(options, "_timeout", dist.default_pg_timeout))
+
+    def _own_connection(self, purpose: str, timeout: datetime.timedelta) -> Any:
+        """Gloo between the same ranks, opened on first use. Unlike `new_group`, it needs no rank outside them."""
+        opened = _connections.setdefault(self._group, {})
+        if purpose not in opened:
+            store = dist.PrefixStore(
+                f"shardbook/{purpose}", dist.distributed_c10d._get_process_group_store(self._group)
+            )
+            try:
+                # A store can outlive a group, and still hold the addresses of the ranks that met there before.
+                meeting = (store.add("arrivals", 1) - 1) // self.size
+                store = dist.PrefixStore(str(meeting), store)
+                opened[purpose] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            except RuntimeError as error:
+                raise self._known_to_all(
+                    CheckpointError(
+                        f"The ranks could not connect over gloo: {error}. Have all of them make this call, "
+                        "and set GLOO_SOCKET_IFNAME to a network interface on which they reach one another."
+                    )
+                ) from error
+        return opened[purpose]
 
     def _run(self, collective: Callable[..., Any], *args: Any) -> None:
         try:
@@ -198,6 +228,11 @@ def _encode(message: Any) -> bytes:
     return b"" if message is None else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
+def _padded(message: bytes, length: int) -> torch.Tensor:
+    # A pickle knows where it ends, so the padding needs no removing.
+    return torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8)
+
+
 def _decode(message: torch.Tensor) -> Any:
-    data = message.cpu().numpy().data
+    data = message.numpy().data
     return pickle.loads(data) if data[:1] == pickle.PROTO else None

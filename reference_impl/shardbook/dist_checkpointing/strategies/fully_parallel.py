@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardbook.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from shardbook.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, StateDict, is_main_replica
@@ -19,6 +18,7 @@ from shardbook.dist_checkpointing.strategies.base import (
 )
 from shardbook.errors import CheckpointError
 from shardbook.geometry import balance
+from shardbook.ranks.devices import uses_nccl
 from shardbook.team import Team
 
 #: What makes two shards copies of one another. The size in bytes comes first.
@@ -69,6 +69,16 @@ def _assign_readers(ids_by_rank: list[list[_ShardId]]) -> list[dict[_ShardId, in
     """The reader of each shard that several ranks want."""
     holders = _holders(ids_by_rank)
     return [{each: rank for each, rank in _deal(holders).items() if len(holders[each]) > 1}] * len(ids_by_rank)
+
+
+def _broadcast(group: Team, buffer: torch.Tensor, tensors: list[torch.Tensor], reader: int) -> None:
+    """Send bytes, since gloo and NCCL each lack some dtypes. A rank that has no use for them takes part too."""
+    values = buffer.view(tensors[0].dtype).view(tensors[0].shape) if tensors else buffer
+    if reader == group.rank:
+        values.copy_(tensors[0].detach())
+    group.broadcast(buffer, reader)
+    for tensor in () if reader == group.rank else tensors:
+        tensor.copy_(values)
 
 
 class FullyParallelSaveStrategyWrapper(AsyncSaveShardedStrategy):
@@ -155,22 +165,18 @@ class FullyParallelLoadStrategyWrapper(LoadShardedStrategy):
             }
             loaded = self.base_strategy.load(mine, checkpoint_dir)
             loaded |= {id(leaf): destination(leaf) for leaf in leaves if id(leaf) in others}
+        device = self._exchange_device(group, list(loaded.values()))
         for shard_id, reader in readers.items():
             tensors = [loaded[id(shard)] for shard in copies.get(shard_id, ())]
             if shard_id[0]:
-                self._broadcast(shard_id[0], tensors, reader, sends=reader == group.rank)
+                _broadcast(group, torch.empty(shard_id[0], dtype=torch.uint8, device=device), tensors, reader)
         return dict_list_map_outplace(lambda leaf: loaded[id(leaf)], sharded_state_dict)
 
-    def _broadcast(self, size: int, tensors: list[torch.Tensor], reader: int, sends: bool) -> None:
-        """Send bytes, since gloo and NCCL each lack some dtypes. A rank that has no use for them takes part too."""
-        device = "cuda" if "nccl" in dist.get_backend(self.parallelization_group) else "cpu"
-        buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        values = buffer.view(tensors[0].dtype).view(tensors[0].shape) if tensors else buffer
-        if sends:
-            values.copy_(tensors[0].detach())
-        dist.broadcast(buffer, group=self.parallelization_group, group_src=reader)
-        for tensor in () if sends else tensors:
-            tensor.copy_(values)
+    def _exchange_device(self, group: Team, loaded: list[Any]) -> torch.device:
+        """The GPU that this rank loads onto, if every rank has one and NCCL joins them. Otherwise the CPU."""
+        gpus = [each.device for each in loaded if isinstance(each, torch.Tensor) and each.is_cuda]
+        over_nccl = group.agree(bool(gpus) and uses_nccl(self.parallelization_group), all)
+        return gpus[0] if over_nccl else torch.device("cpu")
 
     @property
     def can_handle_sharded_objects(self) -> bool:
