@@ -190,3 +190,18 @@ def test_a_function_may_name_modules_that_are_not_plain_ones():
         return torch.backends.cudnn.__name__
 
     assert shardbook.launch(lambda: (by_accident(), on_purpose()), 1) == [((0, 1), "torch.backends.cudnn")]
+
+
+@pytest.mark.parametrize(
+    ("preloaded", "expected"),
+    [
+        ("raise SystemExit('cannot start')", "ended unexpectedly.\ncannot start"),
+        # As macOS answers for a group whose processes have all died.
+        ("import os\ndef killpg(pid, number): raise PermissionError\nos.killpg = killpg", "exited with status 3"),
+    ],
+)
+def test_trouble_in_the_server_is_reported_for_what_it_is(tmp_path, preloaded, expected):
+    (tmp_path / "trouble.py").write_text(preloaded)
+    command = [sys.executable, "-c", "import os, shardbook; shardbook.launch(os._exit, 1, 3)"]
+    environ = os.environ | {"SHARDBOOK_PRELOAD": "trouble"}
+    assert expected in subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True).stderr

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -83,6 +83,9 @@ class _Server:
             try:
                 with self._lock, theirs:
                     self._hand_over(theirs)
+                    # macOS can lose a descriptor that is closed on its way. So await a greeting, or the server's end.
+                    wait([supervisor, self._socket])
+                supervisor.recv()
                 supervisor.send(job)
                 return supervisor.recv()
             except (EOFError, ConnectionError):
@@ -110,6 +113,7 @@ class _Server:
             # Neither thread pools nor CUDA survive a fork, so the server must start none.
             "OMP_NUM_THREADS": "1",
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+            "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # or macOS may end a rank that first uses a system library
         }
         with theirs:
             process = subprocess.Popen(

@@ -71,6 +71,7 @@ def _fork(function: Callable[..., None], *args: Any, close: socket.socket | Conn
 
 
 def _supervise(caller: Connection) -> None:
+    caller.send("ready")
     job: Job = caller.recv()
     pids: dict[int, int] = {}
     pipes: dict[int, Connection] = {}
@@ -82,7 +83,7 @@ def _supervise(caller: Connection) -> None:
         report = _watch(job, pids, pipes, caller)
     finally:
         for pid in pids.values():
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS says the second of a dead group
                 os.killpg(pid, signal.SIGKILL)
         for pid in pids.values():
             with contextlib.suppress(ChildProcessError):
