@@ -32,9 +32,10 @@ def save_model(folder, model_type="llama", dtype=torch.float32, **fields):
 
 def load_model(folder):
     """The model in float32. Every key must be there, with no other."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, __version__
 
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    keyword = "torch_dtype" if __version__.startswith("4.") else "dtype"
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **{keyword: torch.float32})
     assert not any(report.values()), report
     return model.eval().requires_grad_(False)
 
