@@ -10,17 +10,21 @@ concurrency:
   cancel-in-progress: true
 jobs:
   nox:
-    name: ${{ matrix.arguments }}
-    runs-on: ubuntu-latest
+    name: ${{ matrix.arguments }} on ${{ matrix.system }}
+    runs-on: ${{ matrix.system }}
     timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
+        system: [ubuntu-latest]
         arguments:
           - -s lint types
           - -s tests release
           - -s docs browser
           - -s interop -k megatron
+        include:
+          - system: macos-latest
+            arguments: -s tests release
     steps:
       - uses: actions/checkout@v4
         with:

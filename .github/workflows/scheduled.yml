@@ -13,10 +13,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [interop, linkcheck, gallery]
+        session: [interop, linkcheck, gallery, oldest, newest]
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: ./.github/actions/nox
+      - if: matrix.session == 'oldest' || matrix.session == 'newest'
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: nox -s ${{ matrix.session }}
