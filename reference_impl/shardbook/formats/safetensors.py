@@ -25,7 +25,6 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -37,6 +36,8 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+if hasattr(torch, "float8_e8m0fnu"):
+    _DTYPES["F8_E8M0"] = torch.float8_e8m0fnu
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 # The format has no checksums, so ours ride in the header's free-form metadata.
 _TENSOR_CRCS, _HEADER_CRC, _NOTES = "shardbook.crc32", "shardbook.header_crc32", "shardbook.notes"
@@ -68,7 +69,8 @@ def read_tensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, str]]:
         for index, (name, entry) in enumerate(sorted(header.items(), key=lambda item: item[1]["data_offsets"])):
             start, stop = entry["data_offsets"]
             if entry["dtype"] not in _DTYPES:
-                raise CheckpointError(f"{name!r} in {file} has the dtype {entry['dtype']!r}, which is not supported.")
+                flaw = "needs PyTorch 2.7 or later" if entry["dtype"] == "F8_E8M0" else "is not supported"
+                raise CheckpointError(f"{name!r} in {file} has the dtype {entry['dtype']!r}, which {flaw}.")
             record = Record(file, 8 + length + position, int(stop - start), crcs[index] if crcs else None, name)
             tensor = StoredTensor(record, checked_shape(entry["shape"], f"{name!r} in {file}"), _DTYPES[entry["dtype"]])
             if start != position or tensor.nbytes != record.length:

@@ -155,6 +155,7 @@ class Stage:
 
     def _place_file(self, new: Path) -> None:
         path = self._path
+        sync_folder(new.parent)  # on macOS, the data is not on the disk until then
         try:
             os.link(new, path)  # which, unlike a rename, never replaces
         except OSError as error:
@@ -260,10 +261,12 @@ def _exchanged(folder: Path, old: Sequence[str], staging: Staging, new: Sequence
 
 def _exchange(first: Path, second: Path) -> bool:
     """Exchange two names atomically, if the system can."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    working_directory, rename_exchange = -100, 2
-    arguments = (working_directory, bytes(first), working_directory, bytes(second), rename_exchange)
-    return renameat2 is not None and renameat2(*arguments) == 0
+    system, working_directory = ctypes.CDLL(None), -100
+    exchange = 2  # both RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
+    if renameat2 := getattr(system, "renameat2", None):
+        return renameat2(working_directory, bytes(first), working_directory, bytes(second), exchange) == 0
+    renamex_np = getattr(system, "renamex_np", None)
+    return renamex_np is not None and renamex_np(bytes(first), bytes(second), exchange) == 0
 
 
 def remove(path: Path, files: Callable[[], Sequence[str]]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import stat
@@ -54,8 +55,12 @@ def sync_folder(folder: str | Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        # On macOS, fsync stops at the drive's cache. This empties it, for all the files that were synced before.
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+            fcntl.fcntl(descriptor, full_sync)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # network file systems and buckets
+        cannot_sync = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOTTY)  # network file systems and buckets
+        if error.errno not in cannot_sync:
             raise
     finally:
         os.close(descriptor)

@@ -5,6 +5,7 @@ import io
 import mmap
 import os
 import stat
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ _POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14
 _WRITE_BEHIND_BYTES = 16 << 20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+_LONGEST_READ = 1 << 30  # macOS refuses 2 GiB at once
+_LONGEST_COPY = 1 << 20
 _MOST_OPEN_FILES = 128
 _open_descriptors: set[int] = set()
 
@@ -26,6 +29,14 @@ _open_descriptors: set[int] = set()
 def identity(status: os.stat_result) -> tuple[int, int, int]:
     """What differs once a file has been changed or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read_some(descriptor: int, offset: int, buffer: memoryview) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, (buffer[:_LONGEST_READ],), offset)
+    data = os.pread(descriptor, min(len(buffer), _LONGEST_COPY), offset)
+    buffer[: len(data)] = data
+    return len(data)
 
 
 class LocalFile(File):
@@ -64,9 +75,9 @@ class LocalFile(File):
         self._use(self._read, offset, buffer)
 
     def _read(self, descriptor: int, offset: int, buffer: memoryview) -> None:
-        done = os.preadv(descriptor, (buffer,), offset)
+        done = _read_some(descriptor, offset, buffer)
         while done < len(buffer):
-            more = os.preadv(descriptor, (buffer[done:],), offset + done)
+            more = _read_some(descriptor, offset + done, buffer[done:])
             if not more:
                 raise DamagedCheckpointError(f"{self} is cut short: it ends before byte {offset + done:,}.")
             done += more
@@ -75,6 +86,8 @@ class LocalFile(File):
         return self._use(self._map, offset, length) or super().window(offset, length)
 
     def _map(self, descriptor: int, offset: int, length: int) -> memoryview | None:
+        if sys.platform != "linux":  # the advice below has no meaning there, or another
+            return None
         before = offset % mmap.ALLOCATIONGRANULARITY
         try:
             pages = mmap.mmap(descriptor, before + length, access=mmap.ACCESS_READ, offset=offset - before)
