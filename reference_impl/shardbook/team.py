@@ -1,5 +1,6 @@
 """The ranks that share a job, and the one way they talk: report to the leader, and get its reply."""
 
+import collections
 import contextlib
 import datetime
 import hashlib
@@ -24,6 +25,8 @@ _BACKGROUND_WAIT = datetime.timedelta(hours=2)
 
 _last_plans: dict[Callable[..., Any], tuple[list[bytes], Sequence[Any]]] = {}
 _connections: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+# In PyTorch 2.6, destroy_process_group deadlocks if a thread of gloo is just freeing a tensor. So ours outlive it.
+_recent_messages: collections.deque[Any] = collections.deque(maxlen=8)
 _HOST = torch.device("cpu")  # named wherever a message is made, since a job may have another default device
 
 
@@ -45,8 +48,8 @@ class Team:
     # Rank 0 leads. Every method is built on `exchange`, and a failure travels in place of a report. So wherever one
     # rank fails inside `together`, the others learn of it at their next step: all raise, and none waits for ever.
 
-    def __init__(self, group: Any = None, timeout: datetime.timedelta | None = None) -> None:
-        self._group, self._timeout = group, timeout
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
 
@@ -59,20 +62,22 @@ class Team:
 
     def for_long_jobs(self) -> "Team":
         """The same ranks, waiting past their group's timeout, as a tool's idle ranks must. Collective."""
-        if self.size > 1:
-            self._connection()  # now, because connecting does not wait that long
-        return Team(self._group, _LONGEST_WAIT)
+        return self._apart("long", _LONGEST_WAIT)  # older releases of gloo take no timeout for a single call
 
     def for_background(self) -> "Team":
         """The same ranks on a connection of their own. Collective.
 
         A thread can use it while training uses the first, and after ``destroy_process_group``.
         """
+        return self._apart("background", _BACKGROUND_WAIT)
+
+    def _apart(self, purpose: str, timeout: datetime.timedelta) -> "Team":
         if self.size == 1:
             return Team()
-        if "background" not in _connections.get(self._group, ()):
-            self.from_leader(lambda: None)  # a rank that has failed says so here, instead of never connecting
-        return Team(self._own_connection("background", _BACKGROUND_WAIT))
+        if not isinstance(self._group, dist.ProcessGroup):  # apart already, as when one tool calls another
+            return self
+        self.from_leader(lambda: None)  # a rank that has failed says so here, instead of never coming along
+        return Team(self._own_connection(purpose, timeout))
 
     @property
     def leads(self) -> bool:
@@ -113,7 +118,7 @@ class Team:
         """Fill `tensor` from the rank `source`. It is in host memory on all ranks, or on a GPU on all."""
         options = dist.BroadcastOptions()
         options.rootRank = source
-        self._run((self._connection() if tensor.is_cpu else self._group).broadcast, [tensor], options)
+        self._wait((self._connection() if tensor.is_cpu else self._group).broadcast, [tensor], options)
 
     def share(self, jobs: Sequence[T], size: Callable[[T], int]) -> list[T]:
         """This rank's part of a list that every rank has, balanced by `size`. Nothing is sent."""
@@ -178,8 +183,6 @@ class Team:
     def _longest(self, length: int) -> int:
         longest, options = torch.tensor([length], device=_HOST), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-        if self._timeout:  # both halves of an exchange start here, so this is where ranks wait
-            options.timeout = self._timeout
         self._run(self._connection().allreduce, [longest], options)
         return int(longest)
 
@@ -213,6 +216,10 @@ class Team:
         return opened[purpose]
 
     def _run(self, collective: Callable[..., Any], *args: Any) -> None:
+        _recent_messages.append(args)
+        self._wait(collective, *args)
+
+    def _wait(self, collective: Callable[..., Any], *args: Any) -> None:
         try:
             if work := collective(*args):
                 work.wait()

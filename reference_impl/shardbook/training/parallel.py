@@ -44,6 +44,8 @@ class Axis:
         """Return this rank's part of the sum of ``whole`` over the axis. Collective."""
         if self.size == 1:
             return whole
+        if whole.is_cpu:  # gloo has no reduce_scatter in PyTorch 2.6
+            return self.part(self.sum_(whole.clone())).clone()
         part = torch.empty_like(self.part(whole))
         dist.reduce_scatter(part, list(whole.chunk(self.size)), group=self.group)
         return part
