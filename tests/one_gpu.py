@@ -64,7 +64,7 @@ class Setting:
 def regroup(backend, folder):
     """Swap the group that `launch` made for the one that a training script would ask for."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    dist.all_reduce(torch.zeros(1, device="cpu"))  # so that no rank hangs up on one that is still connecting
+    Team.current().from_leader(lambda: None)  # so that no rank hangs up on one that is still connecting
     dist.destroy_process_group()
     store = dist.FileStore(str(folder / f"store-{os.getppid()}"), ranks)  # the ranks of one job share a parent
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
@@ -164,8 +164,9 @@ def one_rank_of_nccl(setting):
         trained, fresh = (torch.nn.Linear(8, 8, device=setting.device) for _ in range(2))
         for layer in (trained, fresh):
             fully_shard(layer, mesh=mesh)
-        trained(torch.ones(2, 8, device=setting.device)).sum().backward()
-        torch.optim.SGD(trained.parameters(), lr=0.1).step()
+        if setting.on_gpu or hasattr(torch.cpu.Stream, "record_event"):  # in PyTorch 2.6, FSDP2 needs a GPU
+            trained(torch.ones(2, 8, device=setting.device)).sum().backward()
+            torch.optim.SGD(trained.parameters(), lr=0.1).step()
         path = setting.folder / f"saved-{backend}".replace(":", "-")
         save_now(trained.state_dict(), path, in_background=True)
         load(fresh.state_dict(), path)

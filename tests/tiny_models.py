@@ -1,9 +1,14 @@
 """Tiny random models, built and loaded by transformers itself."""
 
 import json
+from importlib.metadata import version
 
 import torch
+from packaging.version import Version
 
+TRANSFORMERS = Version(version("transformers")).release
+#: What transformers calls the dtype, in configs and as a keyword.
+DTYPE = "dtype" if TRANSFORMERS >= (4, 56) else "torch_dtype"
 _LLAMA_SIZES = {
     "vocab_size": 50,
     "hidden_size": 32,
@@ -21,6 +26,9 @@ def save_model(folder, model_type="llama", dtype=torch.float32, **fields):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = _GPT2_SIZES if model_type == "gpt2" else _LLAMA_SIZES
+    if TRANSFORMERS < (5,) and "rope_parameters" in fields:
+        fields["rope_scaling"] = dict(fields.pop("rope_parameters"))
+        fields["rope_theta"] = fields["rope_scaling"].pop("rope_theta")
     config = AutoConfig.for_model(model_type, **{**sizes, "bos_token_id": 1, "eos_token_id": 2, **fields})
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
@@ -32,11 +40,12 @@ def save_model(folder, model_type="llama", dtype=torch.float32, **fields):
 
 def load_model(folder):
     """The model in float32. Every key must be there, with no other."""
-    from transformers import AutoModelForCausalLM, __version__
+    from transformers import AutoModelForCausalLM
 
-    keyword = "torch_dtype" if __version__.startswith("4.") else "dtype"
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **{keyword: torch.float32})
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **{DTYPE: torch.float32})
     assert not any(report.values()), report
+    for parameter in model.parameters():  # mapped from the file, its alignment would decide how sums are rounded
+        parameter.data = parameter.data.clone()
     return model.eval().requires_grad_(False)
 
 

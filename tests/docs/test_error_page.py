@@ -13,6 +13,7 @@ from error_page import PAGE, quoted
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the page quotes PyTorch 2.13")
 def test_distributed_checkpoints(tmp_path):
     dcp.save({"w": torch.ones(4)}, checkpoint_id=tmp_path)
     with quoted("Missing key"):

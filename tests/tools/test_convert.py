@@ -13,7 +13,7 @@ from shardbook import CheckpointError, convert
 from shardbook.cli.main import main
 from shardbook.errors import CheckpointWarning
 from shardbook.team import Team
-from tiny_models import edit_config, load_model, save_model
+from tiny_models import DTYPE, edit_config, load_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 
@@ -252,7 +252,7 @@ def test_a_cast_that_overflows_leaves_no_output(llama, tmp_path):
     with pytest.raises(CheckpointError, match="model.norm.weight has values too large for float16"):
         convert(llama, tmp_path / "out", to="hf", dtype="float16")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["llama"]
-    assert convert(llama, tmp_path / "out", to="hf", dtype=torch.bfloat16).changed == {"dtype": ("float32", "bfloat16")}
+    assert convert(llama, tmp_path / "out", to="hf", dtype=torch.bfloat16).changed == {DTYPE: ("float32", "bfloat16")}
 
 
 @pytest.mark.parametrize(
@@ -299,7 +299,7 @@ def test_a_state_dict_with_hugging_face_names_needs_only_its_config(models, tmp_
         assert_same(
             tensors_of(tmp_path / variant), {name: t.float() for name, t in tensors_of(models[variant]).items()}
         )
-        assert shardbook.open(tmp_path / variant).config["dtype"] == "float32"
+        assert shardbook.open(tmp_path / variant).config[DTYPE] == "float32"
 
 
 def quantize_attention(folder):

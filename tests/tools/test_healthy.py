@@ -78,7 +78,7 @@ def test_the_mean_of_equal_masks_is_the_mask(tmp_path, shares):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("package", [b"torch.distributed.checkpoint.", b"torch.distributed._shard.checkpoint."])
 def test_the_class_names_of_early_pytorch(tmp_path, package):
-    dcp.save({"w": VALUES}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"w": VALUES}, checkpoint_id=tmp_path)
     index = tmp_path / ".metadata"
     metadata = pickle.loads(index.read_bytes())
     metadata.state_dict_metadata["w"].properties = TensorProperties(dtype=torch.float32)

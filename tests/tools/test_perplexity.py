@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import pytest
@@ -37,10 +38,12 @@ def perplexity_of(logits, tokens):
 @pytest.mark.parametrize("name", MODELS)
 def test_agrees_with_transformers_before_and_after_quantizing(name, tmp_path):
     source = save_model(tmp_path / "source", MODELS[name][0], **MODELS[name][1])
+    if name == "qwen2_window" and "layer_types" not in shardbook.open(source).config:
+        pytest.skip("this transformers has one attention mask for all layers")
     shardbook.quantize(source, tmp_path / "q", algorithm="int8_wo", tp=4, pp=2)
     shardbook.convert(tmp_path / "q", tmp_path / "back", to="hf", dtype="float32")
     models = [load_model(folder) for folder in (source, tmp_path / "back")]
-    for field in ("rope_parameters", "rms_norm_eps", "sliding_window", "layer_types", "eos_token_id"):
+    for field in ("rope_parameters", "rope_scaling", "rms_norm_eps", "sliding_window", "layer_types", "eos_token_id"):
         assert getattr(models[1].config, field, None) == getattr(models[0].config, field, None), field
     before, after = (model(TOKENS).logits for model in models)
     assert torch.dist(before, after) < 0.02 * before.norm()
@@ -78,7 +81,8 @@ def test_the_kv_cache_is_rounded_as_it_is_stored(tmp_path):
     )
     shardbook.convert(tmp_path / "q", tmp_path / "back", to="hf", dtype="float32")
     model = load_model(tmp_path / "back")
-    exact, cached = (perplexity_of(model(TOKENS, cache=each).logits, TOKENS) for each in (None, Fp8Cache()))
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    exact, cached = (perplexity_of(model(TOKENS, **{keyword: each}).logits, TOKENS) for each in (None, Fp8Cache()))
     assert abs(shardbook.perplexity(tmp_path / "q", text=text).perplexity - cached) < 0.1 * abs(exact - cached)
 
 

@@ -99,9 +99,9 @@ def test_the_test_on_bits_agrees_with_torch(dtype):
     )
     values = patterns.view(dtype)
     finite = values.float().isfinite()
-    assert finite_and_zero(values[finite]) == (True, False)
-    some = values[finite][::999]
-    assert not any(finite_and_zero(torch.cat([some, each[None]]))[0] for each in values[~finite])
+    assert finite_and_zero(patterns[finite].view(dtype)) == (True, False)
+    some = patterns[finite][::999]
+    assert not any(finite_and_zero(torch.cat([some, each[None]]).view(dtype))[0] for each in patterns[~finite])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128])

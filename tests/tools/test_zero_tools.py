@@ -41,7 +41,7 @@ def step_from_both(path, expected, expected_groups):
     mesh = init_device_mesh(shardbook.device().type, (dist.get_world_size(),))
 
     def shard(tensor):
-        return distribute_tensor(tensor.clone(), mesh, [Shard(0)], src_data_rank=None)
+        return distribute_tensor(tensor.clone(), mesh, [Shard(0)])
 
     loaded = dist_checkpointing.load({name: shard(torch.zeros_like(each)) for name, each in expected.items()}, path)
     ours = adamw_step(loaded, loaded["optimizer"]["param_groups"], shard)

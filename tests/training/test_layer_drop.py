@@ -151,6 +151,7 @@ def test_all_kinds_of_parallelism_drop_the_same_blocks_as_one_process():
     assert run() != pytest.approx(Trainer(CONFIG).train(6), abs=1e-5)
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="in PyTorch 2.6, FSDP2 needs a GPU")
 def test_fsdp2_and_ddp_drop_the_same_blocks_as_one_process():
     def run(wrapper=None):
         from torch.distributed.device_mesh import init_device_mesh
