@@ -51,7 +51,7 @@ def test_readme_setup_commands_are_the_tested_ones():
 def test_fully_shard_is_always_given_a_mesh():
     """Its own choice is the machine's accelerator, even where `launch` has fallen back to the CPU."""
     files = [file for folder in ("docs/guide", "gallery", "tests") for file in (ROOT / folder).rglob("*")]
-    ours = [file for file in files if not file.is_relative_to(ROOT / "tests/data")]  # those record how data was made
+    ours = [file for file in files if not file.is_relative_to(ROOT / "tests/interop")]  # peers never use `launch`
     texts = [file for file in ours if file.suffix in (".md", ".py", ".ipynb")]
     calls = [(file.name, call) for file in texts for call in re.findall(r"fully_shard\(\w.*", file.read_text())]
     assert calls and [(name, call) for name, call in calls if "mesh=" not in call] == []
