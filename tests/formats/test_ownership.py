@@ -1,5 +1,6 @@
 """An overwrite replaces the old checkpoint's own files, and nothing else."""
 
+import inspect
 import itertools
 import json
 import os
@@ -325,6 +326,7 @@ def test_a_strangers_damage_is_not_the_checkpoints(tmp_path):
     assert report.ok and "dataloader.pt" in report.warnings[0]
 
 
+@pytest.mark.skipif("use_collectives" not in inspect.signature(dcp.save).parameters, reason="needs a newer PyTorch")
 def test_a_dcp_saved_without_collectives(tmp_path):
     def save_halves():
         from torch.distributed.device_mesh import init_device_mesh

@@ -124,7 +124,7 @@ def read_hf(save):
 def read_dcp(save):
     stored = dcp.FileSystemReader(save).read_metadata().state_dict_metadata
     state = {key: torch.zeros(each.size) for key, each in stored.items() if key.startswith("state_dict.")}
-    dcp.load(state, checkpoint_id=save, no_dist=True)
+    dcp.load(state, checkpoint_id=save)
     return state
 
 

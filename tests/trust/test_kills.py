@@ -129,7 +129,7 @@ def kill_at_every_step(path, format, can_exchange, is_shared):
 def version_for_pytorch(path):
     """Other tools know nothing of our journal. For them, a folder that has its marker must be whole."""
     loaded = filled(0, 1)
-    dcp.load(loaded, checkpoint_id=path, no_dist=True)
+    dcp.load(loaded, checkpoint_id=path)
     (version,) = torch.cat(list(loaded.values())).unique().tolist()
     return version
 
