@@ -35,6 +35,7 @@ from shardbook.formats.torch_load import saved_object
 from shardbook.formats.torch_save import byte_blocks, object_bytes, write_tensor
 from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, row_major_strides
+from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, MemoryFile
 from shardbook.storage.output import MANIFEST, Manifest, Output
@@ -104,7 +105,9 @@ def _key_folders(folder: Location) -> list[Location]:
         manifest = Manifest.read(folder)
         listed = (*manifest.files, *manifest.others) if MARKER in manifest.files else ()
     keys = {name.partition("/")[0] for name in listed}
-    names = [name for name in folder.names() if name in keys or not (keys or name == "lost+found")]
+    names = [
+        name for name in folder.names() if name in keys or not (keys or name == "lost+found" or is_bookkeeping(name))
+    ]
     return [folder / name for name in names if (folder / name).is_dir() and not name.endswith(LOCKS)]
 
 
