@@ -20,7 +20,16 @@ from shardbook.geometry import Shape, row_major_strides
 from shardbook.storage.sink import Digest, MemorySink, Sink
 from shardbook.storage.unpickle import Placeholder
 from shardbook.storage.zip import ZipFramer
-from shardbook.tensors import BLOCK_BYTES, LazyTensor, bytes_of, checked_shape, in_memory, is_plain_memory, zeros
+from shardbook.tensors import (
+    BLOCK_BYTES,
+    LazyTensor,
+    bytes_of,
+    checked_shape,
+    in_memory,
+    is_plain_memory,
+    plain_values,
+    zeros,
+)
 
 Progress = Callable[[int], None]
 AnyTensor = torch.Tensor | LazyTensor
@@ -84,7 +93,7 @@ class _Pickler(pickle._Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Parameter):
             rebuild = torch._utils._rebuild_parameter
-            return rebuild, (value.detach(), value.requires_grad, collections.OrderedDict())
+            return rebuild, (plain_values(value).detach(), value.requires_grad, collections.OrderedDict())
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_quantized or value.is_meta):
             raise TypeError("sparse, quantized and meta tensors cannot be saved")
         if not isinstance(value, AnyTensor):

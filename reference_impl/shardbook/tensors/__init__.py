@@ -18,6 +18,7 @@ from shardbook.tensors.lazy import (
 from shardbook.tensors.memory import bytes_of, dtype_name, is_plain_memory
 from shardbook.tensors.mosaic import Mosaic, Tile, concatenate, resized, stack
 from shardbook.tensors.stored import StoredTensor, checked_shape
+from shardbook.tensors.subclass import fill_opaque, is_opaque, plain_values
 
 __all__ = [
     "BLOCK_BYTES",
@@ -31,10 +32,13 @@ __all__ = [
     "checked_shape",
     "concatenate",
     "dtype_name",
+    "fill_opaque",
     "finish_checks",
     "flat_views",
     "in_memory",
+    "is_opaque",
     "is_plain_memory",
+    "plain_values",
     "records_of",
     "resized",
     "stack",

@@ -12,6 +12,7 @@ from shardbook.errors import CheckpointError
 from shardbook.geometry import Box, Shape, flat_range_boxes, row_major_strides, span
 from shardbook.storage.record import Record
 from shardbook.tensors.memory import dtype_name, is_plain_memory
+from shardbook.tensors.subclass import plain_values
 
 BLOCK_BYTES = 4 << 20
 
@@ -256,7 +257,7 @@ class Computed(LazyTensor):
 
 def in_memory(values: torch.Tensor) -> LazyTensor:
     """A real tensor, in the place of a lazy one."""
-    values = values.detach()
+    values = plain_values(values).detach()
     return Computed(tuple(values.shape), values.dtype, lambda box: values[box.slices])
 
 

@@ -4,6 +4,8 @@ import ctypes
 
 import torch
 
+from shardbook.tensors.subclass import is_opaque
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     """``bfloat16`` for ``torch.bfloat16``."""
@@ -12,7 +14,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are its bytes, in order, in host memory."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return (
+        not is_opaque(tensor)
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
