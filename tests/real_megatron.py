@@ -4,9 +4,11 @@ Megatron takes seconds to import, so one server for each version lives as long a
 """
 
 import atexit
+import contextlib
 import functools
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from typing import NamedTuple
 import cloudpickle
 import torch
 
+import shardbook
 from peers import peer_python
 
 PEER_CODE = Path(__file__).parent / "megatron_peer"
@@ -41,18 +44,21 @@ class Megatron:
         The function travels by value. It imports Megatron in its body, and may import `jobs` and `cpu` from
         megatron_peer. It can use neither Shardbook nor `assert`, which pytest rewrites, and returns plain data.
         """
-        module = sys.modules[function.__module__]
-        cloudpickle.register_pickle_by_value(module)
-        try:
+        with _by_value(function):
             call = cloudpickle.dumps((function, args))
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "call").write_bytes(call)
             print(world_size, folder, file=self._server.stdin, flush=True)
             if "job done\n" not in self._server.stdout:
                 raise RuntimeError("The Megatron server ended; its traceback is on standard error.")
             return _collect(Path(folder), world_size)
+
+    def run_with_shardbook(self, function, world_size, *args):
+        """As `run`, for a function that also imports Shardbook in its body, as a job that has both would."""
+        sys_path = [str(Path(shardbook.__file__).parents[1]), sysconfig.get_path("purelib")]
+        with _by_value(function):
+            call = cloudpickle.dumps((function, args))
+        return self.run(_call_with_path, world_size, sys_path, call)
 
     def load(self, path):
         """Everything in a checkpoint, as Megatron's own listing and `load` see it."""
@@ -67,6 +73,22 @@ class Megatron:
 def megatron(peer="megatron019"):
     """megatron-core 0.19.2, or 0.12.3 for "megatron012"."""
     return Megatron(peer)
+
+
+@contextlib.contextmanager
+def _by_value(function):
+    module = sys.modules[function.__module__]
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _call_with_path(sys_path, call):
+    sys.path += sys_path  # last, so that the peer's own packages win
+    function, args = cloudpickle.loads(call)
+    return function(*args)
 
 
 def _job(name, *args):

@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 import shardbook
+from opaque_tensors import Scaled
 from rank_layouts import assert_same, read_all
 from shardbook.checkpoint import Checkpoint
 from shardbook.dist_checkpointing import ShardedTensor
@@ -106,3 +107,11 @@ def test_lightning_resumes_from_state_that_it_did_not_write(tmp_path):
     registry.write(source, tmp_path / "x.ckpt", "ckpt")
     assert_same(Unscheduled.load_from_checkpoint(tmp_path / "x.ckpt").cpu().state_dict(), weights)
     assert_same(fit(6, tmp_path / "a", tmp_path / "x.ckpt", Unscheduled()), fit(6, tmp_path / "b", model=Unscheduled()))
+
+
+def test_tensor_subclasses_are_saved_by_value(tmp_path):
+    values = torch.arange(6.0).reshape(2, 3)
+    state_dict = {"weight": Scaled(values), "layer._extra_state": Scaled(values)}
+    DistributedCheckpointIO().save_checkpoint({"state_dict": state_dict}, tmp_path / "ckpt")
+    loaded = DistributedCheckpointIO().load_checkpoint(tmp_path / "ckpt")["state_dict"]
+    assert {name: tensor.tolist() for name, tensor in loaded.items()} == dict.fromkeys(state_dict, values.tolist())

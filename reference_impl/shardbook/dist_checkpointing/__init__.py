@@ -1,7 +1,7 @@
 """Save a model's shards from many ranks, and load them on any others.
 
-The names and arguments are those of ``megatron.core.dist_checkpointing``, so a script moves between the two by
-changing its import.
+The names and arguments are those of ``megatron.core.dist_checkpointing``, and its own wrappers and strategies are
+accepted too, so a script moves between the two by changing its import.
 """
 
 from shardbook.dist_checkpointing.core import CheckpointingException, check_is_distributed_checkpoint

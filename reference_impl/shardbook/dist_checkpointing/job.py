@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import PosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardbook.formats.megatron_folder import Shards
 from shardbook.storage.location import Location, PathLike, locate
@@ -17,6 +17,8 @@ class Job:
 
     def __init__(self, location: Location, output: Output | None = None, verify: bool = True) -> None:
         self.location, self.verify = location, verify
+        #: The ranks that load together, if not all.
+        self.process_group: Any = None
         self.output = output or Output(location)
         #: Whether the main replicas are known to cover all that any rank reads, so that they alone need to hash.
         self.covered = False

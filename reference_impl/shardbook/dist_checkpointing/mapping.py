@@ -293,16 +293,35 @@ class ShardedTensorFactory(ShardedBase):
         return self.build_fn(self.key, self.data, self.replica_id, self.flattened_range)
 
 
+_WRAPPERS: dict[str, type] = {
+    **{kind.__name__: kind for kind in (ShardedTensor, ShardedObject, ShardedTensorFactory, LocalNonpersistentObject)},
+    "LocalNonpersitentObject": LocalNonpersistentObject,
+}
+
+
+@functools.cache
+def wrapper_class(kind: type) -> type | None:
+    """Which of the four wrappers a class is. Going by name takes in Megatron's own, with no need to import them."""
+    if issubclass(kind, torch.Tensor):  # PyTorch has a ShardedTensor too
+        return None
+    return next((_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None)
+
+
+def is_wrapper(leaf: Any, *kinds: type) -> bool:
+    """As ``isinstance(leaf, kinds)``, for our wrappers and Megatron's alike."""
+    return issubclass(wrapper_class(type(leaf)) or type(leaf), kinds)
+
+
 def apply_factories(sharded_state_dict: ShardedStateDict) -> None:
     """Replace each factory, in place, by what it builds."""
     dict_list_map_inplace(
-        lambda leaf: leaf.build() if isinstance(leaf, ShardedTensorFactory) else leaf, sharded_state_dict
+        lambda leaf: leaf.build() if is_wrapper(leaf, ShardedTensorFactory) else leaf, sharded_state_dict
     )
 
 
 def apply_factory_merges(x1: Any, x2: Any, key: tuple[Any, ...] = ()) -> Any:
     """Apply each factory in `x2` to the same place in the loaded tree `x1`, and return the result."""
-    if isinstance(x2, ShardedTensorFactory):
+    if is_wrapper(x2, ShardedTensorFactory):
         return x2.merge_fn(x1)
     for name, inner in x2.items() if isinstance(x2, dict) else enumerate(x2):
         try:

@@ -13,8 +13,10 @@ from shardbook.dist_checkpointing.mapping import (
     ShardedTensor,
     ShardedTensorFactory,
     StateDict,
+    is_wrapper,
 )
 from shardbook.errors import CheckpointError
+from shardbook.tensors import is_opaque
 
 _Weight = TypeVar("_Weight", bound=ShardedTensor | ShardedTensorFactory)
 
@@ -38,11 +40,11 @@ def get_param_id_to_sharded_param_map(
     weights = [
         leaf
         for leaf in nested_values(model_sharded_state_dict)
-        if isinstance(leaf, ShardedTensor | ShardedTensorFactory)
+        if is_wrapper(leaf, ShardedTensor, ShardedTensorFactory)
     ]
     found = {numbers[id(weight.data)]: weight for weight in weights if id(weight.data) in numbers}
-    unmatched = {each.data_ptr() for each in parameters if numbers[id(each)] not in found and each.numel()}
-    detached = [weight.key for weight in weights if weight.data is not None and weight.data.data_ptr() in unmatched]
+    unmatched = {_address(each) for each in parameters if numbers[id(each)] not in found} - {None}
+    detached = [weight.key for weight in weights if _address(weight.data) in unmatched]
     if detached or (parameters and not found):
         example = f", such as {detached[0]!r}," if detached else ""
         raise CheckpointError(
@@ -52,9 +54,13 @@ def get_param_id_to_sharded_param_map(
     return found
 
 
+def _address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None or is_opaque(tensor) or not tensor.numel() else tensor.data_ptr()
+
+
 def make_sharded_optimizer_tensor(model_param: _Weight, optim_param: torch.Tensor, prefix: str) -> _Weight:
     """Wrap one state tensor as its weight is wrapped, under the key ``<prefix>.<the weight's key>``."""
-    changes: dict[str, Any] = {"dtype": optim_param.dtype} if isinstance(model_param, ShardedTensor) else {}
+    changes: dict[str, Any] = {"dtype": optim_param.dtype} if is_wrapper(model_param, ShardedTensor) else {}
     return replace(model_param, key=f"{prefix}.{model_param.key}", data=optim_param, **changes)
 
 

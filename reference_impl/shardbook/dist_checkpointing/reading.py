@@ -15,7 +15,7 @@ from shardbook.storage.record import Record, Run
 from shardbook.storage.threads import in_threads
 from shardbook.storage.unpickle import foreign_names
 from shardbook.team import Team
-from shardbook.tensors import LazyTensor, Mosaic, flat_views, records_of
+from shardbook.tensors import LazyTensor, Mosaic, flat_views, is_opaque, records_of
 
 #: A stored chunk, a box of it, where that goes, and whether this rank is the one to hash it.
 Read = tuple[LazyTensor, Box, torch.Tensor, bool]
@@ -30,8 +30,8 @@ def not_stored(key: str, stored: Collection[str]) -> CheckpointError:
 
 
 def destination(shard: ShardedTensor) -> torch.Tensor:
-    """The tensor to fill: the shard's own, if it has memory."""
-    if shard.data is None or shard.data.is_meta:
+    """The tensor to fill: the shard's own, if it has memory that holds its values."""
+    if shard.data is None or is_opaque(shard.data) or shard.data.is_meta:
         return torch.empty(shard.data_shape, dtype=shard.dtype, device="cpu")
     return shard.data.detach() if shard.data.requires_grad else shard.data
 

@@ -1,14 +1,18 @@
 """The entry points: save, load, and ask what a checkpoint holds."""
 
 import contextlib
+import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.collector import without_collections
+from shardbook.dist_checkpointing import integrity
+from shardbook.dist_checkpointing.consistency import warn_of_differences
 from shardbook.dist_checkpointing.core import maybe_load_config
-from shardbook.dist_checkpointing.dict_utils import Path, nested_values
+from shardbook.dist_checkpointing.dict_utils import Path, dict_list_map_outplace, nested_values
 from shardbook.dist_checkpointing.job import Job
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedStateDict, StateDict
 from shardbook.dist_checkpointing.reading import warn_of_placeholders
@@ -23,6 +27,7 @@ from shardbook.dist_checkpointing.strategies.base import (
     StrategyAction,
     get_default_strategy,
 )
+from shardbook.dist_checkpointing.strategies.megatron import adopt_strategy
 from shardbook.dist_checkpointing.validation import (
     StrictHandling,
     compare_keys,
@@ -57,27 +62,33 @@ def save(
     *,
     overwrite: bool = False,
     content_metadata: dict[str, Any] | None = None,
+    async_strategy: str | None = None,
+    verify_integrity: bool = False,
 ) -> AsyncRequest | None:
     """Save a sharded state dict. Collective: every rank calls it, and if one fails all raise.
 
     1. Build the factories, and set local objects aside.
     2. Check that the main replicas cover each tensor exactly once.
-    3. Write rank 0's common state, and every rank's main replicas, into a staging folder.
+    3. Write rank 0's common state, and every rank's main replicas, into a staging folder. Warn if another rank's
+       common state differs.
     4. Sync the files, write ``metadata.json``, and move the folder into place.
 
     Args:
-        sharded_state_dict: Nested dicts and lists. Sharded wrappers and DTensors are sharded, and all other
-            leaves are common state. It is not changed.
+        sharded_state_dict: Nested dicts and lists. Sharded wrappers, ours or Megatron's, and DTensors are sharded,
+            and all other leaves are common state. It is not changed.
         checkpoint_dir: A folder that all ranks see, or an fsspec URL. It is made if need be.
         sharded_strategy: A strategy, or ``(backend, version)``. By default, ``("torch_dist", 1)``.
         common_strategy: Likewise. By default, ``("torch", 1)``.
-        validate_access_integrity: Whether to do step 2.
+        validate_access_integrity: Whether to do step 2, and to compare the common states.
         async_sharded_save: Copy the shards to host memory, and return a request that does the rest.
-        preprocess_common_before_consistancy_check: Accepted as in Megatron 0.12, and not called: ranks' common
-            states are not compared.
+        preprocess_common_before_consistancy_check: Given the common state, returns what the ranks should compare.
+            It does not affect what is saved.
         overwrite: Replace the checkpoint that is there. Until the new one is complete, the old one stays. Other
             files in the folder are never touched.
-        content_metadata: Stored in the common state under that name.
+        content_metadata: Stored in the common state under that name, less Megatron's ``dp_cp_group``.
+        async_strategy: Megatron's ``"mcore"`` or ``"nvrx"``. Either way, threads do the writing.
+        verify_integrity: Also write ``integrity.json``, the SHA-256 of each file, which Megatron's ``load`` needs
+            when it is given the same keyword. CRCs are always written.
 
     Returns:
         The request to schedule if the save is asynchronous, and otherwise None.
@@ -87,6 +98,9 @@ def save(
         wait_for_background()  # or an older save could land on top of this one
     try:
         with team.together():
+            _refuse_newer_order(common_strategy, "save")
+            if async_strategy not in (None, "mcore", "nvrx"):
+                raise CheckpointError(f"async_strategy={async_strategy!r} is not one of mcore, nvrx.")
             sharded = _strategy(sharded_strategy or ("torch_dist", 1), StrategyAction.SAVE_SHARDED, SaveShardedStrategy)
             common = _strategy(common_strategy or ("torch", 1), StrategyAction.SAVE_COMMON, SaveCommonStrategy)
             if async_sharded_save and not isinstance(sharded, AsyncSaveShardedStrategy):
@@ -101,16 +115,22 @@ def save(
             folder = Job(stage.output.location, stage.output).folder
             config = CheckpointingConfig(sharded.backend, sharded.version, common.backend, common.version)
             stage.output.write_marker(MARKER, config.encode())
-            extra = {} if content_metadata is None else {"content_metadata": content_metadata}
+            common_state = parts.common()
+            if content_metadata is not None:
+                common_state["content_metadata"] = _without_process_group(content_metadata)
             shards, objects = _divide(parts.shards, sharded)
-            with team.together():
-                common.save_common(parts.common() | extra, folder)
-                if objects:
-                    common.save_sharded_objects(nest(objects), folder)
+            common.save_common(common_state, folder)
+            if objects:
+                common.save_sharded_objects(nest(objects), folder)
+            compared = common_state if validate_access_integrity else {}
+            if validate_access_integrity and preprocess_common_before_consistancy_check:
+                compared = preprocess_common_before_consistancy_check(dict_list_map_outplace(lambda x: x, compared))
+            warn_of_differences(compared, team)  # which also keeps all ranks from the strategy if one has failed
+            commit = functools.partial(_commit, stage, verify_integrity)
             if async_sharded_save:
-                return _commit_after(sharded.async_save(nest(shards), folder), stage)
+                return _commit_after(sharded.async_save(nest(shards), folder), stage, commit)
             sharded.save(nest(shards), folder)
-            stage.commit()
+            commit()
             return None
     except BaseException:
         if stage is not None:
@@ -118,7 +138,31 @@ def save(
         raise
 
 
+def _refuse_newer_order(common_strategy: object, function: str) -> None:
+    if isinstance(common_strategy, int):
+        raise CheckpointError(
+            f"The fourth argument of {function} is common_strategy, as in Megatron 0.8 and 0.12, but "
+            f"{common_strategy!r} was passed. Newer Megatron has validate_access_integrity there. "
+            "Pass that argument, and all that follow it, by keyword."
+        )
+
+
+def _without_process_group(content_metadata: Any) -> Any:
+    """Megatron's trainers keep a process group in this dict, and its ``save`` takes that out."""
+    if not isinstance(content_metadata, dict) or "dp_cp_group" not in content_metadata:
+        return content_metadata
+    return {key: value for key, value in content_metadata.items() if key != "dp_cp_group"}
+
+
+def _commit(stage: Stage, with_digests: bool) -> None:
+    if with_digests:
+        with stage.team.together():
+            integrity.write_digests(stage)
+    stage.commit()
+
+
 def _strategy(choice: Any, action: StrategyAction, kind: type) -> Any:
+    choice = adopt_strategy(choice)
     if isinstance(choice, kind):
         return choice
     if not isinstance(choice, tuple | list) or len(choice) != 2:
@@ -134,7 +178,7 @@ def _divide(shards: dict[Path, Any], sharded_strategy: Any) -> tuple[dict[Path, 
     return {path: shard for path, shard in shards.items() if path not in objects}, objects
 
 
-def _commit_after(request: AsyncRequest, stage: Stage) -> AsyncRequest:
+def _commit_after(request: AsyncRequest, stage: Stage, commit: Callable[[], None]) -> AsyncRequest:
     """Commit from the background too, unless the strategy has last steps of its own for the training thread."""
     stage.team = stage.team.for_background()
 
@@ -150,17 +194,40 @@ def _commit_after(request: AsyncRequest, stage: Stage) -> AsyncRequest:
                 if request.async_fn is not None:
                     request.async_fn(*request.async_fn_args)
             if not request.finalize_fns:
-                stage.commit()
+                commit()
         except BaseException:
             stage.abandon()
             raise
 
     def commit_late() -> None:
         stage.team = Team.current()
-        stage.commit()
+        commit()
+
+    def write_if_skipped() -> None:
+        if never_run.alive:
+            write()
+            warn(
+                f"Training waited for the save to {stage.target}, because its queue runs saves in another process. "
+                "Schedule it on Shardbook's AsyncCallsQueue to have it written in the background."
+            )
 
     never_run = weakref.finalize(write, forget)
-    return AsyncRequest(write, (), [*request.finalize_fns, commit_late] if request.finalize_fns else [])
+    last_steps = [*request.finalize_fns, commit_late] if request.finalize_fns else []
+    return AsyncRequest(_InThisProcess(write), (), [write_if_skipped, *last_steps])
+
+
+class _InThisProcess:
+    """Does nothing in the workers of Megatron's queue, which are forked or sent a pickle and cannot reach the ranks."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function, self._pid = function, os.getpid()
+
+    def __call__(self) -> None:
+        if os.getpid() == self._pid:
+            self._function()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (tuple,)
 
 
 @without_collections()
@@ -173,6 +240,7 @@ def load(
     strict: str | StrictHandling = StrictHandling.ASSUME_OK_UNEXPECTED,
     *,
     verify_integrity: bool = True,
+    process_group: Any = None,
 ) -> Any:
     """Load the shards that a sharded state dict describes, from any layout. Collective.
 
@@ -182,7 +250,8 @@ def load(
     4. Read each shard from the chunks that it overlaps, and check their CRCs.
     5. Merge the factories, and put shards and local objects into the common state.
 
-    Shards are filled in place, so after a failed CRC check their content is undefined.
+    Shards are filled in place, so after a failed CRC check their content is undefined. For a tensor subclass with
+    its own storage, such as an FP8 parameter, the result has the stored values as an ordinary tensor on the CPU.
 
     Args:
         sharded_state_dict: What this rank wants. Leaves that are not wrapped, and are not DTensors, are ignored.
@@ -191,16 +260,21 @@ def load(
         common_strategy: Likewise.
         validate_access_integrity: Whether to do step 3. Switch it off to read only part of a tensor.
         strict: A :class:`~shardbook.dist_checkpointing.validation.StrictHandling`, or its value.
-        verify_integrity: Whether to check CRCs.
+        verify_integrity: Whether to check CRCs, and the index's SHA-256 if the checkpoint has an ``integrity.json``.
+        process_group: The ranks that make this call, and together ask for whole tensors. By default, all.
 
     Returns:
         The state dict or, if `strict` starts with ``return``, ``(state_dict, missing_keys, unexpected_keys)``.
     """
-    team = Team.current()
+    team = Team.current(process_group)
     with team.together(), unchanged(Job.of(checkpoint_dir).location) as location:
+        _refuse_newer_order(common_strategy, "load")
         strict = parse_strict_flag(strict)
         require_one_version(location, team)
         job, sharded, common = _open(checkpoint_dir, sharded_strategy, common_strategy, verify_integrity)
+        job.process_group = process_group
+        if verify_integrity and team.leads:
+            integrity.check_index(job.location)
         common_state = common.load_common(job.folder)
         parts = Parts(sharded_state_dict, team)
         wanted, missing, unexpected = parts.shards, set[str](), set[str]()
@@ -315,6 +389,8 @@ def get_default_save_common_strategy(backend: str = "torch", version: int = 1) -
     return get_default_strategy(StrategyAction.SAVE_COMMON, backend, version)
 
 
-def get_default_load_sharded_strategy(checkpoint_dir: PathLike) -> LoadShardedStrategy:
-    """The strategy that :func:`load` uses for a checkpoint, for a wrapper to wrap."""
+def get_default_load_sharded_strategy(checkpoint_dir: PathLike | None = None) -> LoadShardedStrategy:
+    """The strategy that :func:`load` uses for a checkpoint, or else for ``torch_dist``, for a wrapper to wrap."""
+    if checkpoint_dir is None:
+        return get_default_strategy(StrategyAction.LOAD_SHARDED, "torch_dist", 1)
     return _open(checkpoint_dir)[1]

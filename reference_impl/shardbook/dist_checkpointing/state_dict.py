@@ -2,19 +2,25 @@
 
 from typing import Any
 
+import torch
+
+from shardbook.dist_checkpointing.adoption import adopt, require_no_shard
 from shardbook.dist_checkpointing.dict_utils import Path, dotted, extract_matching_values, map_with_path, nested_values
 from shardbook.dist_checkpointing.dtensor import dtensor_factory, first_holders, is_dtensor
 from shardbook.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
     ShardedBase,
+    ShardedObject,
     ShardedStateDict,
     ShardedTensor,
     ShardedTensorFactory,
     StateDict,
     is_main_replica,
+    wrapper_class,
 )
 from shardbook.errors import CheckpointError
 from shardbook.team import Team
+from shardbook.tensors import fill_opaque, is_opaque
 
 _ABSENT = object()
 
@@ -36,10 +42,12 @@ class Parts:
             shard.replica_id = 0 if first else 1
 
     def _build(self, path: Path, leaf: Any) -> Any:
-        if not isinstance(leaf, ShardedBase):
-            if isinstance(leaf, tuple) and any(isinstance(each, ShardedBase) for each in leaf):
-                raise CheckpointError(f"{dotted(path)!r} is a tuple of shards. Only dicts and lists may hold them.")
+        leaf = adopt(leaf, path)
+        if not isinstance(leaf, (ShardedTensor, ShardedObject, ShardedTensorFactory)):
+            if isinstance(leaf, LocalNonpersistentObject):
+                return leaf
             if not is_dtensor(leaf):
+                require_no_shard(leaf, path)
                 return leaf
             leaf, shard = dtensor_factory(dotted(path), leaf)
             if shard is not None and is_main_replica(shard.replica_id):
@@ -47,8 +55,10 @@ class Parts:
         if isinstance(leaf, ShardedTensorFactory):
             self._merges[path] = leaf
             built = leaf.build()
-            if isinstance(built, ShardedTensorFactory):
+            if wrapper_class(type(built)) is ShardedTensorFactory:
                 raise CheckpointError(f"The factory {leaf.key!r} must build shards, not another factory.")
+            if any(isinstance(each, torch.Tensor) and not is_dtensor(each) for each in nested_values([built])):
+                raise CheckpointError(f"The factory {leaf.key!r} must build shards, not bare tensors.")
             return map_with_path(self._build, built, path)
         if is_dtensor(leaf.data):
             raise CheckpointError(f"{leaf.key!r} wraps a DTensor. Put the DTensor itself in the state dict.")
@@ -68,6 +78,8 @@ class Parts:
     def _assemble(self, wanted: Any, common: Any, loaded: dict[Path, Any], path: Path) -> Any:
         if isinstance(wanted, ShardedBase):
             value = loaded.get(path, _ABSENT)
+            if isinstance(wanted, ShardedTensor):
+                _fill_if_opaque(wanted, value)
         elif isinstance(wanted, LocalNonpersistentObject):
             value = wanted.unwrap()
         elif isinstance(wanted, dict):
@@ -84,12 +96,22 @@ class Parts:
         else:
             return common
         if path in self._merges and value is not _ABSENT:
-            return self._merges[path].merge_fn(value)
+            value = self._merges[path].merge_fn(value)
+            _fill_if_opaque(self._merges[path], value)
         return value
 
 
+def _fill_if_opaque(wanted: ShardedTensor | ShardedTensorFactory, loaded: Any) -> None:
+    """Strategies fill ordinary tensors in place. For an opaque one they only return the values."""
+    data: Any = wanted.data
+    if not is_opaque(data) or data.is_meta or loaded is data or is_dtensor(loaded):
+        return
+    if isinstance(loaded, torch.Tensor) and loaded.shape == data.shape:
+        fill_opaque(data, loaded, repr(wanted.key))
+
+
 def _is_wrapped(leaf: Any) -> bool:
-    return isinstance(leaf, (ShardedBase, LocalNonpersistentObject)) or is_dtensor(leaf)
+    return wrapper_class(type(leaf)) is not None or is_dtensor(leaf)
 
 
 def _line_up(wanted: list[Any], common: Any, path: Path) -> list[Any]:

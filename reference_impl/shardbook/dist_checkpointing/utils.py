@@ -8,6 +8,7 @@ from shardbook.dist_checkpointing.mapping import (
     ShardedTensor,
     ShardedTensorFactory,
     StateDict,
+    is_wrapper,
 )
 from shardbook.errors import CheckpointError
 
@@ -15,7 +16,7 @@ _Halves = tuple[ShardedStateDict, StateDict]
 
 
 def _extract(sharded_state_dict: ShardedStateDict, *kinds: type) -> _Halves:
-    return extract_matching_values(sharded_state_dict, lambda leaf: isinstance(leaf, kinds))
+    return extract_matching_values(sharded_state_dict, lambda leaf: is_wrapper(leaf, *kinds))
 
 
 def extract_sharded_tensors(sharded_state_dict: ShardedStateDict) -> _Halves:
@@ -45,7 +46,7 @@ def extract_nonpersistent(sharded_state_dict: ShardedStateDict) -> _Halves:
 
 def _wrappers(sharded_state_dict: ShardedStateDict) -> list[ShardedBase]:
     return list(
-        {id(leaf): leaf for leaf in nested_values(sharded_state_dict) if isinstance(leaf, ShardedBase)}.values()
+        {id(leaf): leaf for leaf in nested_values(sharded_state_dict) if is_wrapper(leaf, ShardedBase)}.values()
     )
 
 

@@ -51,9 +51,9 @@ class StrictHandling(enum.Enum):
 
 
 def parse_strict_flag(strict: str | StrictHandling) -> StrictHandling:
-    """The member that `strict` names."""
+    """The member that `strict` names. It may be a member of Megatron's own enum."""
     try:
-        return StrictHandling(strict)
+        return StrictHandling(strict.value if isinstance(strict, enum.Enum) else strict)
     except ValueError:
         choices = ", ".join(member.value for member in StrictHandling)
         raise CheckpointError(f"strict={strict!r} is not one of {choices}.") from None

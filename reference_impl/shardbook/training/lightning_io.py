@@ -86,7 +86,14 @@ class DistributedCheckpointIO(CheckpointIO):
                 for name, tensor in tensors.items()
             }
         strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy())
-        dist_checkpointing.save({**common, "shards": shards}, path, strategy, overwrite=True)
+        dist_checkpointing.save(
+            {**common, "shards": shards},
+            path,
+            strategy,
+            overwrite=True,
+            # Lightning means to keep rank 0's timers and metrics, so only the module's own state is compared.
+            preprocess_common_before_consistancy_check=lambda state: {"state_dict": state["state_dict"]},
+        )
 
     def load_checkpoint(self, path: _Path, map_location: Any = None, **options: Any) -> dict[str, Any]:  # type: ignore[override]
         """Read this rank's part of the checkpoint onto the CPU. Collective."""

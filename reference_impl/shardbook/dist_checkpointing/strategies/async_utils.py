@@ -3,6 +3,7 @@
 import atexit
 import collections
 import concurrent.futures.thread  # noqa: F401 (see the last line)
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -40,7 +41,24 @@ class AsyncRequest(NamedTuple):
 
     def freeze(self) -> "AsyncRequest":
         """A copy that takes no more finalize functions."""
+        if not isinstance(self.is_frozen, bool):
+            raise CheckpointError(
+                "The fourth field of an AsyncRequest is is_frozen here, and async_fn_kwargs in newer Megatron. "
+                "Bind keyword arguments with functools.partial."
+            )
         return self._replace(finalize_fns=list(self.finalize_fns), is_frozen=True)
+
+
+def _adopt(request: Any) -> AsyncRequest:
+    """Megatron's own requests may also have keywords, and a function that copies the tensors to the host at once."""
+    if isinstance(request, AsyncRequest):
+        return request
+    write, args = request.async_fn, list(request.async_fn_args)
+    if preload := getattr(request, "preload_fn", None):
+        args[1] = preload()
+    if keywords := getattr(request, "async_fn_kwargs", None):
+        write = functools.partial(write, **keywords)
+    return AsyncRequest(write, tuple(args), request.finalize_fns)
 
 
 _unfinalized: list["_Call"] = []
@@ -85,24 +103,29 @@ class AsyncCallsQueue:
         self._calls: collections.deque[_Call] = collections.deque()
         self._scheduled = 0
 
+    @classmethod
+    def warmup_persistent_caller(cls, rank: int, *options: Any, **named_options: Any) -> None:
+        """Accepted as in Megatron. There is no worker process to start."""
+
     def schedule_async_request(self, async_request: AsyncRequest) -> int:
         """Start writing, and return the call's number."""
-        call = _Call(self._scheduled, async_request.freeze())
+        call = _Call(self._scheduled, _adopt(async_request).freeze())
         call.start()
         self._calls.append(call)
         self._scheduled += 1
         return call.number
 
-    def maybe_finalize_async_calls(self, blocking: bool = False) -> list[int]:
+    def maybe_finalize_async_calls(self, blocking: bool = False, no_dist: bool = False) -> list[int]:
         """Finalize the saves that every rank has finished, and return their numbers. Collective.
 
         Args:
             blocking: Whether to wait for all of them.
+            no_dist: Go by this rank's own outcome, and ask no other. The call is then not collective.
 
         Raises:
             CheckpointError: On every rank, if a save failed on any.
         """
-        team, finalized = Team.current(), []
+        team, finalized = Team() if no_dist else Team.current(), []
         while self._calls:
             call = self._calls[0]
             if blocking:
@@ -122,8 +145,15 @@ class AsyncCallsQueue:
         """How many saves have been scheduled and not finalized."""
         return len(self._calls)
 
-    def close(self) -> None:
-        """Wait for every save, and finalize it. Collective."""
+    def close(self, abort: bool = False) -> None:
+        """Wait for every save, and finalize it. Collective.
+
+        Args:
+            abort: Return at once instead, and ask no other rank. A write that is under way runs to its end, but its
+                finalize functions are never called.
+        """
+        while abort and self._calls:
+            self._calls.popleft().request.finalize_fns.clear()
         self.maybe_finalize_async_calls(blocking=True)
 
 

@@ -25,6 +25,7 @@ from shardbook.formats.torch_save import object_bytes
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.output import Output
 from shardbook.team import Team
+from shardbook.tensors import plain_values
 
 
 def _require_known(strategy: object, what: str, found: object, known: object) -> None:
@@ -88,6 +89,7 @@ def _main_replicas(sharded_state_dict: ShardedStateDict) -> tuple[list[Piece], d
             raise CheckpointError(
                 f"{shard.key!r} cannot be saved: its data is None, or a meta, sparse or quantized tensor."
             )
+        data = plain_values(data, repr(shard.key))
         pieces.append(
             Piece(shard.key, tuple(shard.global_shape), shard.box, data, None if flat is None else int(flat.start))
         )
@@ -112,7 +114,7 @@ class BuiltInLoadStrategy(LoadShardedStrategy):
         return Job.of(checkpoint_dir).shards(self._reader)
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Path) -> StateDict:
-        team, leaves = Team.current(), list(nested_values(sharded_state_dict))
+        team, leaves = Team.current(Job.of(checkpoint_dir).process_group), list(nested_values(sharded_state_dict))
         wanted = [leaf for leaf in leaves if isinstance(leaf, ShardedTensor)]
         with team.together():
             stored = self._stored(checkpoint_dir)

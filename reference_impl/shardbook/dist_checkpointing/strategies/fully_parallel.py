@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardbook.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from shardbook.dist_checkpointing.job import Job
 from shardbook.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, StateDict, is_main_replica
 from shardbook.dist_checkpointing.reading import destination
 from shardbook.dist_checkpointing.strategies.async_utils import AsyncRequest
@@ -149,8 +150,12 @@ class FullyParallelLoadStrategyWrapper(LoadShardedStrategy):
         self.base_strategy, self.parallelization_group = strategy, parallelization_group
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Path) -> StateDict:
+        everybody = Job.of(checkpoint_dir).process_group
+        if self.parallelization_group is None and everybody is not None:
+            wrapper = FullyParallelLoadStrategyWrapper(self.base_strategy, everybody)
+            return wrapper.load(sharded_state_dict, checkpoint_dir)
         group, leaves = Team.current(self.parallelization_group), list(nested_values(sharded_state_dict))
-        with Team.current().together():  # nobody starts sending unless everybody has read
+        with Team.current(everybody).together():  # nobody starts sending unless everybody has read
             with group.together():
                 copies: dict[_ShardId, list[ShardedTensor]] = {}
                 for shard in _tensors(sharded_state_dict):

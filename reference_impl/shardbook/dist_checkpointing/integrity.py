@@ -1,0 +1,44 @@
+"""``integrity.json``: the SHA-256 of each file, which Megatron writes and checks when asked to verify integrity."""
+
+import hashlib
+import json
+
+from shardbook.errors import DamagedCheckpointError, parsing
+from shardbook.formats.torch_dist import INDEX
+from shardbook.storage.commit import Stage
+from shardbook.storage.location import Location
+
+_NAME = "integrity.json"
+
+
+def _sha256(location: Location) -> str:
+    return hashlib.file_digest(location.file().stream(), "sha256").hexdigest()
+
+
+def write_digests(stage: Stage) -> None:
+    """Collective. Each rank reads back the files that it wrote."""
+    output = stage.output
+
+    def write(digests_by_rank: list[dict[str, str]]) -> None:
+        files = {name: hashlib.sha256(data).hexdigest() for name, data in output.markers.items()}
+        for digests in digests_by_rank:
+            files |= digests
+        # A user's strategy may have written files by itself.
+        files |= {name: _sha256(output.location / name) for name in output.location.files() if name not in files}
+        output.write_bytes(_NAME, json.dumps({"algorithm": "sha256", "files": files}, indent=2).encode())
+
+    stage.team.agree({name: _sha256(output.location / name) for name in output.written}, write)
+
+
+def check_index(folder: Location) -> None:
+    """Check the index, if it has a digest. All else that a load reads has CRCs, which cost far less to check."""
+    if not (folder / _NAME).is_file():
+        return
+    with parsing(folder / _NAME, "Megatron's list of SHA-256 digests"):
+        listed = (folder / _NAME).file().read_json()
+        expected = listed["files"].get(INDEX) if listed["algorithm"] == "sha256" else None
+    if expected is not None and expected != _sha256(folder / INDEX):
+        raise DamagedCheckpointError(
+            f"{folder / INDEX} is corrupt, or was changed after it was saved: its SHA-256 is not the one in {_NAME}. "
+            f"If the change was meant, delete {_NAME}."
+        )
