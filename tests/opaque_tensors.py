@@ -30,7 +30,8 @@ class Scaled(torch.Tensor):
         if func is aten.copy_.default and isinstance(args[0], Scaled):
             args[0].quantize(plain[1])
             return args[0]
-        return cls(plain[0]) if func is aten.detach.default else func(*plain, **(kwargs or {}))
+        result = func(*plain, **(kwargs or {}))
+        return cls(result) if func in (aten.detach.default, aten.view.default) else result
 
 
 class Dequantizing(Scaled):

@@ -68,6 +68,7 @@ LOOKALIKES = {
     "Namespace, which looks like a shard": lambda: types.SimpleNamespace(build_fn=None, merge_fn=None),
     r"tuple of shards.*'x\.1\.w'": lambda: (1, {"w": theirs()}),
     r"Namespace of shards.*'x\.w'": lambda: argparse.Namespace(w=whole("w", 1)),
+    "Slotted of shards": lambda: dataclasses.make_dataclass("Slotted", ["w"], slots=True)(theirs()),
     "UserDict of shards": lambda: collections.UserDict(w=theirs()),
     "not bare tensors": lambda: dc.ShardedTensorFactory("w", torch.ones(2), lambda _, data, *__: [data], torch.cat),
 }

@@ -120,6 +120,20 @@ def test_a_fully_parallel_load_fills_every_replica(tmp_path):
     assert shardbook.launch(load, 2) == [counting().tolist()] * 2
 
 
+def test_one_inside_a_dtensor_is_saved_and_filled(tmp_path):
+    def save_and_load():
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+        mesh = init_device_mesh("cpu", (1,))
+        with torch.no_grad():
+            source, target = (DTensor.from_local(Scaled(x), mesh, [Shard(0)]) for x in (counting(), torch.ones(4, 6)))
+        dc.save({"w": source}, tmp_path)
+        dc.load({"w": target}, tmp_path)
+        return target._local_tensor.held().tolist()
+
+    assert shardbook.launch(save_and_load, 1) == [counting().tolist()]
+
+
 @pytest.mark.parametrize("wrap", [whole, lambda _, tensor: tensor], ids=["shard", "common"])
 def test_one_that_gives_no_values_is_refused(tmp_path, wrap):
     with pytest.raises(CheckpointError, match=r"Cannot read the values of .* DropsCopies"):

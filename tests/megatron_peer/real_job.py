@@ -1,6 +1,7 @@
 """A job made of Megatron's own objects, which calls either library. Every function runs on a rank of a peer."""
 
 import argparse
+import multiprocessing
 import warnings
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing as theirs
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject, ShardedTensor
-from megatron.core.dist_checkpointing.strategies import async_utils, fully_parallel
+from megatron.core.dist_checkpointing.strategies import async_utils, filesystem_async, fully_parallel
 from megatron.core.dist_checkpointing.strategies import torch as torch_strategies
 from megatron.core.dist_checkpointing.validation import StrictHandling
 
@@ -33,6 +34,11 @@ GPT = {
 NEWER = {"verify_integrity": True} if cpu.VERSION >= (0, 19) else {}
 
 
+def _fork_megatrons_helper():
+    """Left to itself, Megatron's first save spends seconds on starting a new interpreter."""
+    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+
+
 def _state(model, step):
     return {
         "model": jobs.sharded_state_dict(model),
@@ -53,6 +59,7 @@ def _without_rank(common):
 
 def save_gpt(folder, tp):
     """Save a random GPTModel with each library, into a folder of its name. Returns this rank's weights."""
+    _fork_megatrons_helper()
     model = jobs.build_gpt(GPT, tp, dtype=torch.bfloat16)
     for number, (name, weight) in enumerate(model.named_parameters()):
         torch.manual_seed(number * tp + (0 if "norm" in name else dist.get_rank()))
@@ -100,6 +107,7 @@ def load_gpt(folder, tp, pairs):
 
 def save_through_queue(path, library, queue):
     """Save a row for each rank asynchronously, then change it. Returns what finalizing saw, and the warnings."""
+    _fork_megatrons_helper()
     Path(path).mkdir(exist_ok=True)
     row, finalized = torch.full((1, 3), dist.get_rank() + 1.0), []
     state = {"w": ShardedTensor.from_rank_offsets("w", row, (0, dist.get_rank(), dist.get_world_size()))}

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardbook.dist_checkpointing.contents import SCALARS, contents
 from shardbook.dist_checkpointing.dict_utils import Path, dotted
+from shardbook.dist_checkpointing.dtensor import is_dtensor
 from shardbook.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
     ShardedBase,
@@ -28,15 +29,16 @@ _ATTRIBUTES = frozenset().union(*_SIGNS_OF_A_SHARD)
 
 def adopt(leaf: Any, path: Path) -> Any:
     """Our wrapper around the same data, if `leaf` is Megatron's. Anything else is returned as it is."""
-    ours = wrapper_class(type(leaf))
+    ours = wrapper_class(leaf)
     if ours is None or isinstance(leaf, ours):
         return leaf
     if ours is LocalNonpersistentObject:
         if not hasattr(leaf, "unwrap"):
             raise _not_understood(leaf, path, "it has no unwrap()")
         return LocalNonpersistentObject(leaf.unwrap())
-    known = _field_names(ours)
-    if (found := _field_names(type(leaf))) != known:
+    theirs: type = type(leaf)
+    known, found = _field_names(ours), _field_names(theirs)
+    if found != known:
         problem = f"it lacks {some(sorted(known - found))}" if known - found else None
         raise _not_understood(leaf, path, problem or f"it also has {some(sorted(found - known))}")
     adopted = ours(**{name: getattr(leaf, name) for name in known})
@@ -68,18 +70,20 @@ def require_no_shard(leaf: Any, path: Path) -> None:
             )
 
 
-def _looks_like_a_shard(value: Any) -> bool:
-    if (of_class := _class_attributes(type(value))) is None:
+def _looks_like_a_shard(value: object) -> bool:
+    if wrapper_class(value) or is_dtensor(value):
         return True
-    present = of_class | _ATTRIBUTES.intersection(() if isinstance(value, type) else getattr(value, "__dict__", ()))
+    of_instance = () if isinstance(value, type) else getattr(value, "__dict__", ())
+    kind: type = type(value)
+    present = _class_attributes(kind) | _ATTRIBUTES.intersection(of_instance)
     return any(signs <= present for signs in _SIGNS_OF_A_SHARD)
 
 
 @functools.cache
-def _class_attributes(kind: type) -> frozenset[str] | None:
-    """The telling attributes that a class has, or None if its very name tells."""
-    if wrapper_class(kind) or any(base.__name__ == ShardedBase.__name__ for base in kind.__mro__):
-        return None
+def _class_attributes(kind: type) -> frozenset[str]:
+    """The telling attributes that a class has. Whatever derives from a ``ShardedBase`` counts as having them all."""
+    if any(base.__name__ == ShardedBase.__name__ for base in kind.__mro__):
+        return _ATTRIBUTES
     return _ATTRIBUTES.intersection(name for base in kind.__mro__ for name in vars(base))
 
 

@@ -1,6 +1,7 @@
 """Look inside a value of the common state, through tuples, namespaces and other objects too."""
 
 import collections
+import dataclasses
 import enum
 import pathlib
 import types
@@ -22,6 +23,8 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     if isinstance(value, (list, tuple, collections.deque)):
         return None if SCALARS.issuperset(map(type, value)) else enumerate(value)
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):  # it has slots
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None if callable(value) else getattr(value, "__dict__", {}).items() or None
 
 

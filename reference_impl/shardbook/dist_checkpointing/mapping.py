@@ -299,9 +299,14 @@ _WRAPPERS: dict[str, type] = {
 }
 
 
+def wrapper_class(leaf: object) -> type | None:
+    """Which of the four wrappers a leaf is. Going by name takes in Megatron's own, with no need to import them."""
+    kind: type = type(leaf)
+    return _wrapper_class(kind)
+
+
 @functools.cache
-def wrapper_class(kind: type) -> type | None:
-    """Which of the four wrappers a class is. Going by name takes in Megatron's own, with no need to import them."""
+def _wrapper_class(kind: type) -> type | None:
     if issubclass(kind, torch.Tensor):  # PyTorch has a ShardedTensor too
         return None
     return next((_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None)
@@ -309,7 +314,7 @@ def wrapper_class(kind: type) -> type | None:
 
 def is_wrapper(leaf: Any, *kinds: type) -> bool:
     """As ``isinstance(leaf, kinds)``, for our wrappers and Megatron's alike."""
-    return issubclass(wrapper_class(type(leaf)) or type(leaf), kinds)
+    return issubclass(wrapper_class(leaf) or type(leaf), kinds)
 
 
 def apply_factories(sharded_state_dict: ShardedStateDict) -> None:

@@ -205,6 +205,7 @@ def _commit_after(request: AsyncRequest, stage: Stage, commit: Callable[[], None
 
     def write_if_skipped() -> None:
         if never_run.alive:
+            wait_for_background()
             write()
             warn(
                 f"Training waited for the save to {stage.target}, because its queue runs saves in another process. "

@@ -49,13 +49,17 @@ class Parts:
             if not is_dtensor(leaf):
                 require_no_shard(leaf, path)
                 return leaf
-            leaf, shard = dtensor_factory(dotted(path), leaf)
+            dtensor = leaf
+            leaf, shard = dtensor_factory(dotted(path), dtensor)
+            if shard is not None and is_opaque(shard.data):
+                with torch.no_grad():  # which gives the very tensor: a detached one may not share its storage
+                    shard.data = dtensor.to_local()
             if shard is not None and is_main_replica(shard.replica_id):
                 self._dtensor_shards.append(shard)
         if isinstance(leaf, ShardedTensorFactory):
             self._merges[path] = leaf
             built = leaf.build()
-            if wrapper_class(type(built)) is ShardedTensorFactory:
+            if wrapper_class(built) is ShardedTensorFactory:
                 raise CheckpointError(f"The factory {leaf.key!r} must build shards, not another factory.")
             if any(isinstance(each, torch.Tensor) and not is_dtensor(each) for each in nested_values([built])):
                 raise CheckpointError(f"The factory {leaf.key!r} must build shards, not bare tensors.")
@@ -111,7 +115,7 @@ def _fill_if_opaque(wanted: ShardedTensor | ShardedTensorFactory, loaded: Any) -
 
 
 def _is_wrapped(leaf: Any) -> bool:
-    return wrapper_class(type(leaf)) is not None or is_dtensor(leaf)
+    return wrapper_class(leaf) is not None or is_dtensor(leaf)
 
 
 def _line_up(wanted: list[Any], common: Any, path: Path) -> list[Any]:

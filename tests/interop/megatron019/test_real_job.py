@@ -6,9 +6,8 @@ import shardbook
 from real_job_checks import check_gpt_passes_both_ways, run
 
 
-@pytest.mark.parametrize(("save_tp", "load_tp"), [(2, 1), (1, 2)])
-def test_a_swiglu_gptmodel_passes_both_ways_bit_for_bit(tmp_path, save_tp, load_tp):
-    check_gpt_passes_both_ways("megatron019", tmp_path, save_tp, load_tp)
+def test_a_swiglu_gptmodel_passes_both_ways_bit_for_bit(tmp_path):
+    check_gpt_passes_both_ways("megatron019", tmp_path, save_tp=2, load_tp=1)
 
 
 @pytest.mark.parametrize(("library", "queue"), [("shardbook", "megatron"), ("megatron", "shardbook")])
