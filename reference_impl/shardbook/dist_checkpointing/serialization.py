@@ -125,7 +125,8 @@ def save(
             compared = common_state if validate_access_integrity else {}
             if validate_access_integrity and preprocess_common_before_consistancy_check:
                 compared = preprocess_common_before_consistancy_check(dict_list_map_outplace(lambda x: x, compared))
-            warn_of_differences(compared, team)  # which also keeps all ranks from the strategy if one has failed
+            # Even with nothing to compare, this keeps all ranks out of the strategy if one has failed.
+            warn_of_differences(compared, team)
             commit = functools.partial(_commit, stage, verify_integrity)
             if async_sharded_save:
                 return _commit_after(sharded.async_save(nest(shards), folder), stage, commit)
