@@ -35,6 +35,8 @@ def warn_of_differences(common_state: Any, team: Team) -> None:
 
 
 def _summary(value: Any) -> str:
+    if value is None or type(value) in (bool, int, float):
+        return repr(value)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
         crc = 0
         for block in byte_blocks(plain_values(value)):

@@ -42,7 +42,8 @@ class Parts:
             shard.replica_id = 0 if first else 1
 
     def _build(self, path: Path, leaf: Any) -> Any:
-        leaf = adopt(leaf, path)
+        if type(leaf) is not ShardedTensor:  # a shortcut for most leaves, since training waits for this
+            leaf = adopt(leaf, path)
         if not isinstance(leaf, (ShardedTensor, ShardedObject, ShardedTensorFactory)):
             if isinstance(leaf, LocalNonpersistentObject):
                 return leaf
@@ -115,7 +116,7 @@ def _fill_if_opaque(wanted: ShardedTensor | ShardedTensorFactory, loaded: Any) -
 
 
 def _is_wrapped(leaf: Any) -> bool:
-    return wrapper_class(leaf) is not None or is_dtensor(leaf)
+    return type(leaf) is ShardedTensor or wrapper_class(leaf) is not None or is_dtensor(leaf)
 
 
 def _line_up(wanted: list[Any], common: Any, path: Path) -> list[Any]:

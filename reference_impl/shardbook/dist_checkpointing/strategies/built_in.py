@@ -25,7 +25,7 @@ from shardbook.formats.torch_save import object_bytes
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.output import Output
 from shardbook.team import Team
-from shardbook.tensors import plain_values
+from shardbook.tensors import is_opaque, plain_values
 
 
 def _require_known(strategy: object, what: str, found: object, known: object) -> None:
@@ -89,7 +89,8 @@ def _main_replicas(sharded_state_dict: ShardedStateDict) -> tuple[list[Piece], d
             raise CheckpointError(
                 f"{shard.key!r} cannot be saved: its data is None, or a meta, sparse or quantized tensor."
             )
-        data = plain_values(data, repr(shard.key))
+        if is_opaque(data):
+            data = plain_values(data, repr(shard.key))
         pieces.append(
             Piece(shard.key, tuple(shard.global_shape), shard.box, data, None if flat is None else int(flat.start))
         )
