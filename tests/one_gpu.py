@@ -124,6 +124,27 @@ def tensors_of_every_kind(setting):
     setting.launch(on_rank, 1, "zarr", False, away_from_the_host)
 
 
+def subclasses_and_common_tensors(setting):
+    """A tensor subclass is saved and loaded by value, and plain tensors are compared between ranks."""
+
+    def on_rank(setting):
+        from opaque_tensors import Scaled
+
+        regroup("gloo", setting.folder)
+        rank, values = dist.get_rank(), torch.arange(64.0).reshape(8, 8)
+        source, target = (Scaled(each.to(setting.device)) for each in (values, torch.zeros(8, 8)))
+        plain = {"same": torch.ones(3, device=setting.device), "differs": torch.full((3,), rank, device=setting.device)}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            save_now(whole({f"w{rank}": source}) | plain, setting.folder / "saved", in_background=True)
+        told = " ".join(str(each.message) for each in caught)
+        assert "'differs' on rank 1" in told and "'same'" not in told, told
+        load(whole({f"w{rank}": target}), setting.folder / "saved")
+        require_same({"w": target.held()}, {"w": values})
+
+    setting.launch(on_rank, 2)
+
+
 def work_still_queued(setting):
     """A save sees the work queued before it on a side stream, and none of the work after it."""
 
@@ -294,6 +315,7 @@ def stall(setting):
 
 CHECKS = (
     tensors_of_every_kind,
+    subclasses_and_common_tensors,
     work_still_queued,
     one_rank_of_nccl,
     gloo_ranks_share_the_card,

@@ -58,6 +58,8 @@ class Team:
         """The ranks of `group` or of the default process group, or this process alone if there is none."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
+        if group is dist.GroupMember.NON_GROUP_MEMBER:
+            raise CheckpointError(f"Rank {dist.get_rank()} is not in the process group that it was given.")
         return cls(dist.group.WORLD if group is None else group)
 
     def for_long_jobs(self) -> "Team":

@@ -7,6 +7,7 @@ import enum
 import hashlib
 import json
 import pickle
+import random
 import threading
 import types
 import warnings
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from omegaconf import OmegaConf
 
 import shardbook
 from shardbook import CheckpointError
@@ -59,6 +61,11 @@ def test_the_helpers_take_their_wrappers(tmp_path):
     assert saved == {"model.w": [0, 1, 2], "moment.model.w": [1, 1, 1]}
 
 
+def holding(holder):
+    holder.w = theirs()
+    return holder
+
+
 LOOKALIKES = {
     "also has stride": lambda: theirs(dataclasses.make_dataclass("Strided", ["stride"], bases=(TheirTensor,)), 2),
     "lacks": lambda: dataclasses.make_dataclass("ShardedTensor", ["key"])("w"),
@@ -70,6 +77,9 @@ LOOKALIKES = {
     r"Namespace of shards.*'x\.w'": lambda: argparse.Namespace(w=whole("w", 1)),
     "Slotted of shards": lambda: dataclasses.make_dataclass("Slotted", ["w"], slots=True)(theirs()),
     "UserDict of shards": lambda: collections.UserDict(w=theirs()),
+    "Module of shards": lambda: holding(torch.nn.Module()),
+    "WithSlots of shards": lambda: holding(type("WithSlots", (), {"__slots__": ("w",)})()),
+    "ndarray of shards": lambda: np.array([theirs()], dtype=object),
     "not bare tensors": lambda: dc.ShardedTensorFactory("w", torch.ones(2), lambda _, data, *__: [data], torch.cat),
 }
 
@@ -246,3 +256,57 @@ def test_common_state_that_differs_between_ranks_is_named(tmp_path):
     every = "'args.rank' on rank 1, 'array.0' on rank 1, 'last_only' on rank 2, 'model.bias' on rank 2"
     assert shardbook.launch(job, 3) == [([], [every], ["'model.bias' on rank 2"], [])] * 3
     assert set(dc.load_common_state_dict(tmp_path / "some")) == {"model", "array", "args"}
+
+
+def test_objects_are_compared_by_what_would_be_saved(tmp_path):
+    def job():
+        rank, shared, config = dist.get_rank(), {"t": torch.ones(2)}, OmegaConf.create({"a": {"b": 1}})
+        if rank == 0:
+            OmegaConf.to_yaml(config)  # which fills its caches
+        layer = torch.nn.Linear(1, 1)
+        torch.nn.utils.vector_to_parameters(torch.tensor([1.0, rank]), layer.parameters())
+        state = {
+            "config": config,
+            "aliased": {"a": shared, "b": shared if rank else dict(shared)},
+            "hidden_by_an_alias": {"a": shared if rank else {"t": torch.zeros(2)}, "b": shared},
+            "generators": [random.Random(rank), np.random.default_rng(rank), np.random.default_rng(0)],
+            "layer": layer,
+        }
+        with pytest.warns(CheckpointWarning) as caught:
+            dc.save(state, tmp_path)
+        return str(caught[0].message).split("'")[2::2]
+
+    assert shardbook.launch(job, 2)[0] == ["generators.0", "generators.1", "hidden_by_an_alias.a.t", "layer"]
+
+
+def test_a_warning_that_is_an_error_on_one_rank_stops_all(tmp_path):
+    def job():
+        warnings.simplefilter("ignore" if dist.get_rank() else "error")
+        strategy = FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy(), dist.new_group([0, 1]))
+        with pytest.raises(CheckpointError, match="differs between ranks"):
+            dc.save({"rank": dist.get_rank()}, tmp_path / "c", strategy)
+        first_only = dist.new_group([0])
+        if dist.get_rank():
+            with pytest.raises(CheckpointError, match="not in the process group"):
+                dc.load({}, tmp_path, process_group=first_only)
+
+    shardbook.launch(job, 2, timeout=60)
+
+
+def test_a_setting_named_like_a_shards_method_is_common_state(tmp_path):
+    dc.save({"args": argparse.Namespace(local_shards=4)}, tmp_path)
+    assert dc.load_common_state_dict(tmp_path)["args"].local_shards == 4
+
+
+@pytest.mark.parametrize("container", [list, dict])
+def test_plain_values_that_a_factory_builds_are_saved(tmp_path, container):
+    def factory(scale, *values):
+        built = {"scale": scale, "t": whole("w", *values)}
+        return dc.ShardedTensorFactory("w", None, lambda *_: built if container is dict else [*built.values()], list_of)
+
+    def list_of(loaded):
+        scale, tensor = loaded.values() if container is dict else loaded
+        return [scale, tensor.tolist()]
+
+    dc.save({"outer": [factory(28.0, 1, 2), "plain"]}, tmp_path)
+    assert dc.load({"outer": [factory(0.0, 0, 0), ""]}, tmp_path) == {"outer": [[28.0, [1, 2]], "plain"]}

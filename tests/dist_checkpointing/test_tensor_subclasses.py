@@ -155,3 +155,22 @@ def test_a_frozen_one_is_not_taken_for_a_detached_parameter():
     frozen, trained, unwrapped = (nn.Parameter(Scaled(counting())) for _ in range(3))
     state = {"frozen": whole("frozen", frozen), "trained": whole("trained", trained)}
     assert list(get_param_id_to_sharded_param_map(state, [unwrapped, trained])) == [1]
+
+
+def test_one_that_only_watches_operations_comes_back_as_itself(tmp_path):
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(func, types, args, kwargs)
+
+    save_in_two_chunks(tmp_path)
+    target = torch.zeros(4, 6).as_subclass(Watching)
+    assert dc.load({"w": whole("w", target)}, tmp_path)["w"] is target and target.tolist() == counting().tolist()
+
+
+def test_one_that_a_factory_does_not_put_together_again_is_named(tmp_path):
+    save_in_two_chunks(tmp_path)
+    factory = halves("w", Scaled(torch.zeros(4, 6)))
+    factory.merge_fn = list
+    with pytest.warns(UserWarning, match="factories w may not have been filled"):
+        assert torch.cat(dc.load({"w": factory}, tmp_path)["w"]).tolist() == counting().tolist()

@@ -21,9 +21,9 @@ _SIGNS_OF_A_SHARD = (
     {"key", "data", "replica_id"},
     {"data", "global_shape", "global_offset"},
     {"build_fn", "merge_fn"},
-    {"local_shards"},  # PyTorch's older ShardedTensor
-    {"__create_write_items__"},  # whatever tells PyTorch DCP where it belongs
 )
+#: So does one whose class has one of these methods: PyTorch's older ShardedTensor, and whatever else its DCP takes.
+_METHODS_OF_A_SHARD = ("local_shards", "__create_write_items__")
 _ATTRIBUTES = frozenset().union(*_SIGNS_OF_A_SHARD)
 
 
@@ -81,8 +81,9 @@ def _looks_like_a_shard(value: object) -> bool:
 
 @functools.cache
 def _class_attributes(kind: type) -> frozenset[str]:
-    """The telling attributes that a class has. Whatever derives from a ``ShardedBase`` counts as having them all."""
-    if any(base.__name__ == ShardedBase.__name__ for base in kind.__mro__):
+    """The telling attributes that a class has. A class that is known to be a shard counts as having them all."""
+    has_method = any(callable(getattr(kind, name, None)) for name in _METHODS_OF_A_SHARD)
+    if has_method or any(base.__name__ == ShardedBase.__name__ for base in kind.__mro__):
         return _ATTRIBUTES
     return _ATTRIBUTES.intersection(name for base in kind.__mro__ for name in vars(base))
 

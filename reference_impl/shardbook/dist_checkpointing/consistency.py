@@ -1,15 +1,18 @@
 """Only rank 0's common state is saved, so say which values the other ranks lose by that."""
 
+import argparse
 import hashlib
 import io
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from isal.isal_zlib import crc32
 
-from shardbook.dist_checkpointing.contents import contents
-from shardbook.dist_checkpointing.dict_utils import dotted
+from shardbook.dist_checkpointing.contents import SCALARS, contents
+from shardbook.dist_checkpointing.dict_utils import Path, dotted
 from shardbook.errors import some, warn
 from shardbook.formats.torch_save import byte_blocks
 from shardbook.team import Team
@@ -23,15 +26,31 @@ def warn_of_differences(common_state: Any, team: Team) -> None:
     """Collective. While the ranks agree, this is one exchange of one digest each."""
     if team.size == 1:
         return
-    summaries = {dotted(path): _summary(value) for path, value, is_leaf in contents(common_state) if is_leaf}
+    summaries = dict(_summaries(common_state, ()))
     digest = hashlib.sha256(ascii(sorted(summaries.items())).encode()).digest()
     reporters = team.agree(digest, _one_rank_for_each_digest)
     if reporters and (keys := team.agree(summaries if team.rank in reporters else {}, _differing_keys)):
-        warn(
-            f"The common state differs between ranks, and only rank 0's is saved: {some(keys, 20)}. "
-            "Wrap such a value in a ShardedTensor, a ShardedObject or a LocalNonpersistentObject, or leave it out of "
-            "this check with preprocess_common_before_consistancy_check."
-        )
+        with team.together():  # a program may have made warnings errors, on some ranks only
+            warn(
+                f"The common state differs between ranks, and only rank 0's is saved: {some(keys, 20)}. "
+                "Wrap such a value in a ShardedTensor, a ShardedObject or a LocalNonpersistentObject, or leave it out "
+                "of this check with preprocess_common_before_consistancy_check."
+            )
+
+
+def _summaries(value: Any, path: Path, above: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
+    """One for each entry of the plain containers. Any other object is a single entry, whatever it holds."""
+    entries: Iterable[tuple[Any, Any]]
+    if isinstance(value, (dict, argparse.Namespace, types.SimpleNamespace)):
+        entries = (value if isinstance(value, dict) else vars(value)).items()
+    elif isinstance(value, (list, tuple)) and not SCALARS.issuperset(map(type, value)):
+        entries = enumerate(value)
+    else:
+        leaves = sorted((dotted(at), _summary(leaf)) for at, leaf, is_leaf in contents(value) if is_leaf)
+        yield dotted(path), str(crc32(ascii(leaves).encode()))
+        return
+    for key, inner in entries if id(value) not in above else ():
+        yield from _summaries(inner, (*path, key), (*above, id(value)))
 
 
 def _summary(value: Any) -> str:

@@ -295,7 +295,7 @@ class ShardedTensorFactory(ShardedBase):
 
 _WRAPPERS: dict[str, type] = {
     **{kind.__name__: kind for kind in (ShardedTensor, ShardedObject, ShardedTensorFactory, LocalNonpersistentObject)},
-    "LocalNonpersitentObject": LocalNonpersistentObject,
+    "LocalNonpersitentObject": LocalNonpersistentObject,  # as Megatron 0.8 spells it
 }
 
 

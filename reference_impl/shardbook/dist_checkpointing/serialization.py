@@ -36,7 +36,7 @@ from shardbook.dist_checkpointing.validation import (
     require_one_version,
     validate_access,
 )
-from shardbook.errors import CheckpointError, DamagedCheckpointError, warn
+from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
 from shardbook.formats import torch_dist, zarr
 from shardbook.formats.destination import Destination
 from shardbook.formats.megatron_folder import MARKER, CheckpointingConfig
@@ -295,6 +295,11 @@ def load(
         values = [common_state, *(loaded[path] for path, shard in wanted.items() if isinstance(shard, ShardedObject))]
         state_dict = parts.assemble(common_state, loaded)
     warn_of_placeholders(values)
+    if parts.unfilled:
+        warn(
+            f"The tensor subclasses in the factories {some(parts.unfilled)} may not have been filled, since merge_fn "
+            "does not return one tensor of their shape. Copy the returned values into them."
+        )
     return (state_dict, missing, unexpected) if strict.value.startswith("return") else state_dict
 
 

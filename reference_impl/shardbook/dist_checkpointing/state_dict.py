@@ -20,7 +20,7 @@ from shardbook.dist_checkpointing.mapping import (
 )
 from shardbook.errors import CheckpointError
 from shardbook.team import Team
-from shardbook.tensors import fill_opaque, is_opaque
+from shardbook.tensors import fill_opaque, has_own_storage, is_opaque
 
 _ABSENT = object()
 
@@ -35,6 +35,9 @@ class Parts:
         self._dtensor_shards: list[ShardedTensor] = []
         #: The sharded tensors and objects, by their paths in the tree.
         self.shards: dict[Path, Any] = {}
+        self._filled: set[int] = set()
+        #: After `assemble`, the factories whose tensor subclasses could not be given their values.
+        self.unfilled: list[str] = []
         self._original = sharded_state_dict
         self._tree = map_with_path(self._build, sharded_state_dict)
         claims = [(shard.key, shard.box) for shard in self._dtensor_shards]
@@ -73,7 +76,11 @@ class Parts:
 
     def common(self) -> StateDict:
         """Everything that is neither sharded nor local."""
-        return extract_matching_values(self._original, _is_wrapped)[1]
+        tree = self._original
+        for path, built in leaves_at(self._tree, self._merges).items():
+            if not all(map(_is_wrapped, nested_values([built]))):  # a factory may build plain values too
+                tree = _with_entry(tree, path, built)
+        return extract_matching_values(tree, _is_wrapped)[1]
 
     def assemble(self, common: StateDict, loaded: dict[Path, Any]) -> StateDict:
         """The loaded state dict: `common`, with `loaded` shards and local objects in the places asked for."""
@@ -84,7 +91,7 @@ class Parts:
         if isinstance(wanted, ShardedBase):
             value = loaded.get(path, _ABSENT)
             if isinstance(wanted, ShardedTensor):
-                _fill_if_opaque(wanted, value)
+                value = self._fill_if_opaque(wanted, value)
         elif isinstance(wanted, LocalNonpersistentObject):
             value = wanted.unwrap()
         elif isinstance(wanted, dict):
@@ -99,20 +106,36 @@ class Parts:
             items = [self._assemble(inner, stored, loaded, (*path, index)) for index, (inner, stored) in pairs]
             value = [item for item in items if item is not _ABSENT] or (_ABSENT if wanted else [])
         else:
-            return common
+            value = common
         if path in self._merges and value is not _ABSENT:
-            value = self._merges[path].merge_fn(value)
-            _fill_if_opaque(self._merges[path], value)
+            factory = self._merges[path]
+            value = self._fill_if_opaque(factory, factory.merge_fn(value))
+            missed = [
+                each for each in nested_values([factory.data]) if is_opaque(each) and id(each) not in self._filled
+            ]
+            if missed and not is_dtensor(value):
+                self.unfilled.append(factory.key)
         return value
 
-
-def _fill_if_opaque(wanted: ShardedTensor | ShardedTensorFactory, loaded: Any) -> None:
-    """Strategies fill ordinary tensors in place. For an opaque one they only return the values."""
-    data: Any = wanted.data
-    if not is_opaque(data) or data.is_meta or loaded is data or is_dtensor(loaded):
-        return
-    if isinstance(loaded, torch.Tensor) and loaded.shape == data.shape:
+    def _fill_if_opaque(self, wanted: ShardedTensor | ShardedTensorFactory, loaded: Any) -> Any:
+        """Strategies fill ordinary tensors in place. For an opaque one they only return the values."""
+        data: Any = wanted.data
+        if not is_opaque(data) or not isinstance(loaded, torch.Tensor) or loaded.shape != data.shape:
+            return loaded
+        self._filled.add(id(data))
+        if data.is_meta or loaded is data or is_dtensor(loaded):
+            return loaded
         fill_opaque(data, loaded, repr(wanted.key))
+        return loaded if has_own_storage(data) else data
+
+
+def _with_entry(tree: Any, path: Path, value: Any) -> Any:
+    """`tree` with `value` at `path`. Only the containers on the way are copied."""
+    if not path:
+        return value
+    changed: Any = dict(tree) if isinstance(tree, dict) else list(tree)
+    changed[path[0]] = _with_entry(tree[path[0]], path[1:], value)
+    return changed
 
 
 def _is_wrapped(leaf: Any) -> bool:

@@ -18,7 +18,7 @@ from shardbook.tensors.lazy import (
 from shardbook.tensors.memory import bytes_of, dtype_name, is_plain_memory
 from shardbook.tensors.mosaic import Mosaic, Tile, concatenate, resized, stack
 from shardbook.tensors.stored import StoredTensor, checked_shape
-from shardbook.tensors.subclass import fill_opaque, is_opaque, plain_values
+from shardbook.tensors.subclass import fill_opaque, has_own_storage, is_opaque, plain_values
 
 __all__ = [
     "BLOCK_BYTES",
@@ -35,6 +35,7 @@ __all__ = [
     "fill_opaque",
     "finish_checks",
     "flat_views",
+    "has_own_storage",
     "in_memory",
     "is_opaque",
     "is_plain_memory",

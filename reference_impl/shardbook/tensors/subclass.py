@@ -26,6 +26,13 @@ def is_opaque(value: object) -> bool:
     return type(value) is not torch.Tensor and isinstance(value, torch.Tensor) and _intercepts_operations(type(value))
 
 
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    """Whether an opaque tensor keeps its values in a form of its own, and does not merely watch what is done to it."""
+    kind = type(tensor)
+    dispatch = getattr(kind.__torch_dispatch__, "__func__", kind.__torch_dispatch__)
+    return dispatch not in _INERT_HOOKS or kind.dequantize is not torch.Tensor.dequantize
+
+
 def plain_values(tensor: torch.Tensor, name: str = "a tensor") -> torch.Tensor:
     """The tensor itself or, if it is opaque, a copy of its values in host memory."""
     if not is_opaque(tensor):

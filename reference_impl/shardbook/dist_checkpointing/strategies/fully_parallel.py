@@ -151,10 +151,8 @@ class FullyParallelLoadStrategyWrapper(LoadShardedStrategy):
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Path) -> StateDict:
         everybody = Job.of(checkpoint_dir).process_group
-        if self.parallelization_group is None and everybody is not None:
-            wrapper = FullyParallelLoadStrategyWrapper(self.base_strategy, everybody)
-            return wrapper.load(sharded_state_dict, checkpoint_dir)
-        group, leaves = Team.current(self.parallelization_group), list(nested_values(sharded_state_dict))
+        sharers = everybody if self.parallelization_group is None else self.parallelization_group
+        group, leaves = Team.current(sharers), list(nested_values(sharded_state_dict))
         with Team.current(everybody).together():  # nobody starts sending unless everybody has read
             with group.together():
                 copies: dict[_ShardId, list[ShardedTensor]] = {}
@@ -170,17 +168,17 @@ class FullyParallelLoadStrategyWrapper(LoadShardedStrategy):
             }
             loaded = self.base_strategy.load(mine, checkpoint_dir)
             loaded |= {id(leaf): destination(leaf) for leaf in leaves if id(leaf) in others}
-        device = self._exchange_device(group, list(loaded.values()))
+        device = self._exchange_device(sharers, list(loaded.values()))
         for shard_id, reader in readers.items():
             tensors = [loaded[id(shard)] for shard in copies.get(shard_id, ())]
             if shard_id[0]:
                 _broadcast(group, torch.empty(shard_id[0], dtype=torch.uint8, device=device), tensors, reader)
         return dict_list_map_outplace(lambda leaf: loaded[id(leaf)], sharded_state_dict)
 
-    def _exchange_device(self, group: Team, loaded: list[Any]) -> torch.device:
+    def _exchange_device(self, sharers: Any, loaded: list[Any]) -> torch.device:
         """The GPU that this rank loads onto, if every rank has one and NCCL joins them. Otherwise the CPU."""
         gpus = [each.device for each in loaded if isinstance(each, torch.Tensor) and each.is_cuda]
-        over_nccl = group.agree(bool(gpus) and uses_nccl(self.parallelization_group), all)
+        over_nccl = Team.current(sharers).agree(bool(gpus) and uses_nccl(sharers), all)
         return gpus[0] if over_nccl else torch.device("cpu")
 
     @property
