@@ -3,11 +3,16 @@
 import argparse
 import collections
 import dataclasses
+import datetime
 import enum
+import functools
 import hashlib
+import io
 import json
+import pathlib
 import pickle
 import random
+import re
 import threading
 import types
 import warnings
@@ -310,3 +315,32 @@ def test_plain_values_that_a_factory_builds_are_saved(tmp_path, container):
 
     dc.save({"outer": [factory(28.0, 1, 2), "plain"]}, tmp_path)
     assert dc.load({"outer": [factory(0.0, 0, 0), ""]}, tmp_path) == {"outer": [[28.0, [1, 2]], "plain"]}
+
+
+def test_each_kind_of_value_in_a_trainers_arguments_is_compared(tmp_path):
+    def job():
+        kinds = {
+            "dtype": (torch.bfloat16, torch.float32),
+            "device": (torch.device("cpu"), torch.device("meta")),
+            "size": (torch.Size([1]), torch.Size([2])),
+            "builtin": (len, torch.relu),
+            "function": (torch.nn.functional.silu, torch.nn.functional.relu),
+            "partial": (functools.partial(max, 1), functools.partial(max, 2)),
+            "class": (int, torch.nn.Linear),
+            "path": (pathlib.Path("a"), pathlib.Path("b")),
+            "date": (datetime.date(2020, 1, 1), datetime.date(2020, 1, 2)),
+            "pattern": (re.compile("a"), re.compile("b")),
+            "range": (range(1), range(2)),
+            "deque": (collections.deque([1]), collections.deque([2])),
+            "stream": (io.BytesIO(b"a"), io.BytesIO(b"b")),
+            "numpy": (np.float32(1), np.float32(2)),
+            "bytes": (bytearray(b"a"), bytearray(b"b")),
+            "empty": ([], {}),
+        }
+        for name, values in kinds.items():
+            with pytest.warns(CheckpointWarning, match="saved: 'args.other' on rank 1. Wrap"):
+                dc.save(
+                    {"args": argparse.Namespace(same=values[0], other=values[1 - dist.get_rank()])}, tmp_path / name
+                )
+
+    shardbook.launch(job, 2)

@@ -166,6 +166,8 @@ def test_one_that_only_watches_operations_comes_back_as_itself(tmp_path):
     save_in_two_chunks(tmp_path)
     target = torch.zeros(4, 6).as_subclass(Watching)
     assert dc.load({"w": whole("w", target)}, tmp_path)["w"] is target and target.tolist() == counting().tolist()
+    parameter = nn.Parameter(torch.zeros(4, 6).as_subclass(Watching))
+    assert dc.load({"w": halves("w", parameter)}, tmp_path)["w"].tolist() == parameter.tolist() == counting().tolist()
 
 
 def test_one_that_a_factory_does_not_put_together_again_is_named(tmp_path):

@@ -28,7 +28,9 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(value, (list, tuple)):
         return None if SCALARS.issuperset(map(type, value)) else enumerate(value)
     with contextlib.suppress(Exception):  # whatever cannot be pickled is refused when it is saved
-        recipe: list[Any] = [*value.__reduce_ex__(2), None, None, None]
+        if isinstance(reduced := value.__reduce_ex__(2), str):  # it is saved by its name, as a dtype is
+            return None
+        recipe: list[Any] = [*reduced, None, None, None]
         arguments, state, items, entries = recipe[1:5]
         is_slotted = isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict)
         attributes = (

@@ -126,7 +126,9 @@ class Parts:
         if data.is_meta or loaded is data or is_dtensor(loaded):
             return loaded
         fill_opaque(data, loaded, repr(wanted.key))
-        return loaded if has_own_storage(data) else data
+        if has_own_storage(data):
+            return loaded
+        return data.detach() if data.requires_grad else data
 
 
 def _with_entry(tree: Any, path: Path, value: Any) -> Any:
