@@ -89,6 +89,8 @@ class _Server:
                 supervisor.send(job)
                 return supervisor.recv()
             except (EOFError, ConnectionError):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(2)  # a server that is ending hangs up before it prints why
                 self._log.seek(0)
                 log = self._log.read().decode(errors="replace")
                 raise ChildProcessError(f"The process that starts the ranks ended unexpectedly.\n{log}") from None
@@ -116,7 +118,7 @@ class _Server:
             "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # or macOS may end a rank that first uses a system library
         }
         with theirs:
-            process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", "shardbook.ranks.server", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -126,7 +128,7 @@ class _Server:
                 cwd="/",
                 start_new_session=True,  # Ctrl-C reaches the caller alone
             )
-        atexit.register(_stop, process, self._socket, self._log)
+        atexit.register(_stop, self._process, self._socket, self._log)
 
 
 def _stop(process: subprocess.Popen[bytes], *handles: Any) -> None:
