@@ -142,7 +142,7 @@ def gallery(session: nox.Session) -> None:
 @nox.session(name="gallery-gpu", **shared)
 def gallery_gpu(session: nox.Session) -> None:
     """Run the gallery, the distributed tests and quantizing on two GPUs or more, listing what needs more of them."""
-    folders = ("tests/gallery", "tests/ranks", "tests/dist_checkpointing", "tests/training")
+    folders = ("tests/gallery", "tests/launcher", "tests/dist_checkpointing", "tests/training")
     quantizing = "tests/tools/test_quantize.py::test_a_gpu_does_as_well_as_the_cpu"
     pytest(session, *folders, quantizing, "-k", "not as_a_notebook", "-rfEs", SHARDBOOK_REQUIRE_GPU="1")
 

@@ -8,7 +8,7 @@ import torch
 
 import shardbook
 from shardbook.errors import CheckpointError, DamagedCheckpointError
-from shardbook.formats.torch_load import torch_load
+from shardbook.formats.torchfile.loading import torch_load
 from shardbook.geometry import Box
 from shardbook.storage.location import MemoryFile
 from shardbook.tensors import concatenate, finish_checks, resized, stack

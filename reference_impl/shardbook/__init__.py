@@ -7,19 +7,19 @@ from shardbook.errors import CheckpointError
 
 if TYPE_CHECKING:
     from shardbook.formats.registry import open
-    from shardbook.ranks.devices import device
-    from shardbook.ranks.launcher import launch
-    from shardbook.tools.average import average
-    from shardbook.tools.convert import convert
+    from shardbook.launcher.devices import device
+    from shardbook.launcher.launch import launch
+    from shardbook.tools.average.averaging import average
+    from shardbook.tools.convert.cache import default_checkpoint_dir
+    from shardbook.tools.convert.conversion import convert
     from shardbook.tools.diff import diff
     from shardbook.tools.inspect import inspect
     from shardbook.tools.join import join
-    from shardbook.tools.locations import default_checkpoint_dir
-    from shardbook.tools.perplexity import perplexity
-    from shardbook.tools.pruning import prune
-    from shardbook.tools.quantize import quantize
-    from shardbook.tools.runs import latest
-    from shardbook.tools.verify import verify
+    from shardbook.tools.quantize.perplexity import perplexity
+    from shardbook.tools.quantize.quantization import quantize
+    from shardbook.tools.runs.latest import latest
+    from shardbook.tools.runs.pruning import prune
+    from shardbook.tools.verify.verification import verify
     from shardbook.training.layer_drop import ProgressiveLayerDrop
 
 __all__ = [
@@ -44,20 +44,20 @@ __all__ = [
 # Imported on first use, so that `shardbook --help` does not wait for torch.
 _HOMES = {
     "ProgressiveLayerDrop": "training.layer_drop",
-    "average": "tools.average",
-    "convert": "tools.convert",
-    "default_checkpoint_dir": "tools.locations",
-    "device": "ranks.devices",
+    "average": "tools.average.averaging",
+    "convert": "tools.convert.conversion",
+    "default_checkpoint_dir": "tools.convert.cache",
+    "device": "launcher.devices",
     "diff": "tools.diff",
     "inspect": "tools.inspect",
     "join": "tools.join",
-    "latest": "tools.runs",
-    "launch": "ranks.launcher",
+    "latest": "tools.runs.latest",
+    "launch": "launcher.launch",
     "open": "formats.registry",
-    "perplexity": "tools.perplexity",
-    "prune": "tools.pruning",
-    "quantize": "tools.quantize",
-    "verify": "tools.verify",
+    "perplexity": "tools.quantize.perplexity",
+    "prune": "tools.runs.pruning",
+    "quantize": "tools.quantize.quantization",
+    "verify": "tools.verify.verification",
 }
 
 

@@ -110,7 +110,7 @@ def main():
     config, shapes = llama(arguments.gib)
     gib = 2 * sum(map(math.prod, shapes.values())) / 2**30
     largest = 2 * config["num_hidden_layers"] * 2 * FFN * HIDDEN / 2**30
-    baseline, startup = measure("-c", "import shardbook.cli.main, shardbook.tools.convert")
+    baseline, startup = measure("-c", "import shardbook.cli.main, shardbook.tools.convert.conversion")
     limit, peaks = arguments.max_memory + ALLOWANCE_MIB, []
     print(
         f"{gib:.2f} GiB, largest stacked tensor {largest:.2f} GiB; importing takes {baseline:.0f} MiB, {startup:.1f} s"

@@ -20,7 +20,7 @@ import torch
 from benchmarks.saving.running import record
 from shardbook.dist_checkpointing import ShardedTensor
 from shardbook.dist_checkpointing.validation import check_claims, claims_of
-from shardbook.formats import torch_dist
+from shardbook.formats.distributed import torch_dist
 from shardbook.tools.inspect import inspect
 
 TP, PP, LAYERS, HIDDEN, FFN, VOCABULARY = 8, 16, 126, 16_384, 53_248, 128_256

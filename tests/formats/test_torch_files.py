@@ -13,8 +13,8 @@ from corpus import same_bits
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import DamagedCheckpointError
 from shardbook.formats import registry
-from shardbook.formats.torch_load import torch_load
-from shardbook.formats.torch_save import tensor_framing, torch_bytes
+from shardbook.formats.torchfile.loading import torch_load
+from shardbook.formats.torchfile.saving import tensor_framing, torch_bytes
 from shardbook.storage import zip as zip_framing
 from shardbook.storage.location import MemoryFile, locate
 from shardbook.tensors import in_memory

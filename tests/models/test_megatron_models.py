@@ -13,7 +13,7 @@ from shardbook.models import megatron
 from shardbook.models.optimizer import optimizer_format, without_optimizer
 from shardbook.models.table import interleave_qkv, separate_qkv
 from shardbook.tensors import in_memory
-from shardbook.tools.mapping import as_hf, for_format
+from shardbook.tools.convert.translation import as_hf, for_format
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 

@@ -14,9 +14,9 @@ import torch
 import shardbook
 from shardbook import dist_checkpointing as dc
 from shardbook.errors import CheckpointError
-from shardbook.formats import dcp_metadata
-from shardbook.formats.torch_load import torch_load
-from shardbook.formats.torch_save import torch_bytes
+from shardbook.formats.distributed import dcp_metadata
+from shardbook.formats.torchfile.loading import torch_load
+from shardbook.formats.torchfile.saving import torch_bytes
 from shardbook.storage.location import MemoryFile
 from shardbook.storage.unpickle import Placeholder, Unpickler, foreign_names
 

@@ -12,7 +12,7 @@ from damage import THOROUGH, WRITTEN_FORMATS, command, copy, find, flip, snapsho
 from shardbook import CheckpointError, dist_checkpointing
 from shardbook.errors import CheckpointWarning
 from shardbook.team import Team
-from shardbook.tools.mean import round_into
+from shardbook.tools.average.mean import round_into
 
 GPT = case("nemo", "gpt_sharded_torch_dist")
 

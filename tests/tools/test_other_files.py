@@ -8,7 +8,7 @@ import pytest
 import shardbook
 from corpus import case
 from damage import copy, names_below, put, stored
-from shardbook.tools.mapping import TARGETS
+from shardbook.tools.convert.translation import TARGETS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 EXTRAS = {

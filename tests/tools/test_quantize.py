@@ -13,7 +13,7 @@ from corpus import case, same_bits
 from shardbook.cli.main import main
 from shardbook.errors import CheckpointError, CheckpointWarning
 from shardbook.formats.qnemo import dequantized
-from shardbook.tools.quantization.decoder import Decoder
+from shardbook.tools.quantize.decoder import Decoder
 
 REAL = case("nemo", "qnemo_int4_awq_tp2")
 SOURCE, TOKENIZER = REAL / "source_hf", REAL / "checkpoint" / "tokenizer.model"

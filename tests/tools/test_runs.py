@@ -9,7 +9,7 @@ import shardbook
 from corpus import case
 from damage import begin_write, command, copy, cut, find, flip, snapshot, stored, weights, write
 from shardbook import CheckpointError
-from shardbook.tools.run_folder import TRACKER, step_in_name
+from shardbook.tools.runs.folder import TRACKER, step_in_name
 
 
 def nemo_name(step, ending=""):

@@ -64,7 +64,7 @@ def average(
     as_json: Json = False,
 ) -> None:
     """Average the weights of several checkpoints, summing in float64 and rounding once."""
-    from shardbook.tools.average import average
+    from shardbook.tools.average.averaging import average
 
     with torchrun_team() as team, progress_bar("Averaging") as progress:
         report = average(

@@ -32,7 +32,7 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Convert a checkpoint to another format, layout or dtype."""
-    from shardbook.tools.convert import convert
+    from shardbook.tools.convert.conversion import convert
 
     with torchrun_team() as team, progress_bar("Converting") as progress:
         report = convert(

@@ -15,7 +15,7 @@ def latest(directory: RunFolder, quick: Quick = False, as_json: Json = False) ->
 
     Exits with 1 if nothing in the folder looks like a save, and with 3 if something does but none is usable.
     """
-    from shardbook.tools.runs import NoUsableCheckpointError, latest
+    from shardbook.tools.runs.latest import NoUsableCheckpointError, latest
 
     try:
         report = latest(directory, quick=quick)

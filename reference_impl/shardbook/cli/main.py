@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import typer
 
 from shardbook.cli.common import BAD_INPUT, say
-from shardbook.collector import without_collections
 from shardbook.errors import CheckpointError, CheckpointWarning, describe_os_error
+from shardbook.gc_pause import without_collections
 
 COMMANDS = ("inspect", "verify", "diff", "convert", "average", "quantize", "perplexity", "join", "latest", "prune")
 

@@ -22,7 +22,7 @@ def perplexity(
     as_json: Json = False,
 ) -> None:
     """Measure how well a model predicts a text, with a .qnemo's activations quantized as at run time."""
-    from shardbook.tools.perplexity import perplexity
+    from shardbook.tools.quantize.perplexity import perplexity
 
     with progress_bar("Running layers") as progress:
         report = perplexity(

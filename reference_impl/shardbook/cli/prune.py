@@ -16,6 +16,6 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Remove a run's old saves, but never the last good one, the best, one being written, or anything unknown."""
-    from shardbook.tools.pruning import prune
+    from shardbook.tools.runs.pruning import prune
 
     show(prune(directory, keep=keep, dry_run=dry_run, quick=quick), as_json)

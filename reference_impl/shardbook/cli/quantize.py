@@ -52,7 +52,7 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Calibrate a model on your text, and write it as a .qnemo for TensorRT-LLM."""
-    from shardbook.tools.quantize import quantize
+    from shardbook.tools.quantize.quantization import quantize
 
     with progress_bar("Quantizing layers") as progress:
         report = quantize(

@@ -14,7 +14,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check that a checkpoint is complete and undamaged. Exits with 1 if it is not."""
-    from shardbook.tools.verify import verify
+    from shardbook.tools.verify.verification import verify
 
     with torchrun_team() as team, progress_bar("Verifying") as progress:
         report = verify(path, quick=quick, max_memory=max_memory, progress=progress, team=team)

@@ -14,7 +14,7 @@ from isal.isal_zlib import crc32
 from shardbook.dist_checkpointing.contents import SCALARS, contents
 from shardbook.dist_checkpointing.dict_utils import Path, dotted
 from shardbook.errors import some, warn
-from shardbook.formats.torch_save import byte_blocks
+from shardbook.formats.torchfile.saving import byte_blocks
 from shardbook.team import Team
 from shardbook.tensors import plain_values
 

@@ -1,7 +1,7 @@
 """``metadata.json``, the file that marks a distributed checkpoint as complete."""
 
 from shardbook.errors import CheckpointError
-from shardbook.formats.megatron_folder import MARKER, CheckpointingConfig, read_config
+from shardbook.formats.distributed.folder import MARKER, CheckpointingConfig, read_config
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.reading import settled
 

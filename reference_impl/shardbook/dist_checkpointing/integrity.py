@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from shardbook.errors import DamagedCheckpointError, parsing
-from shardbook.formats.torch_dist import INDEX
+from shardbook.formats.distributed.torch_dist import INDEX
 from shardbook.storage.commit import Stage
 from shardbook.storage.location import Location
 

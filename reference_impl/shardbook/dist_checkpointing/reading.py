@@ -8,8 +8,8 @@ import torch
 
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, is_main_replica
 from shardbook.errors import CheckpointError, parsing, some, warn
-from shardbook.formats.dcp_item import Item
-from shardbook.formats.megatron_folder import Shards
+from shardbook.formats.distributed.dcp_item import Item
+from shardbook.formats.distributed.folder import Shards
 from shardbook.geometry import Box
 from shardbook.storage.record import Record, Run
 from shardbook.storage.threads import in_threads

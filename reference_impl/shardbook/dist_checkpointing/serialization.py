@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.collector import without_collections
 from shardbook.dist_checkpointing import integrity
 from shardbook.dist_checkpointing.consistency import warn_of_differences
+from shardbook.dist_checkpointing.context import Job
 from shardbook.dist_checkpointing.core import maybe_load_config
 from shardbook.dist_checkpointing.dict_utils import Path, dict_list_map_outplace, nested_values
-from shardbook.dist_checkpointing.job import Job
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedStateDict, StateDict
 from shardbook.dist_checkpointing.reading import warn_of_placeholders
 from shardbook.dist_checkpointing.state_dict import Parts, leaves_at, nest
@@ -37,11 +36,12 @@ from shardbook.dist_checkpointing.validation import (
     validate_access,
 )
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
-from shardbook.formats import torch_dist, zarr
 from shardbook.formats.destination import Destination
-from shardbook.formats.megatron_folder import MARKER, CheckpointingConfig
+from shardbook.formats.distributed import torch_dist, zarr
+from shardbook.formats.distributed.folder import MARKER, CheckpointingConfig
 from shardbook.formats.registry import FORMATS
 from shardbook.formats.writing import WriteOptions
+from shardbook.gc_pause import without_collections
 from shardbook.storage.commit import Stage
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.reading import unchanged

@@ -2,7 +2,7 @@
 
 import torch
 
-from shardbook.formats.megatron_folder import Piece
+from shardbook.formats.distributed.folder import Piece
 
 _Kind = tuple[torch.Size, torch.dtype, bool]
 # The buffers of the last finished save. New memory costs a page fault for every page, and pinned memory far more.

@@ -7,8 +7,8 @@ from typing import Any
 
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, is_main_replica
 from shardbook.errors import ChangedError, CheckpointError, some
-from shardbook.formats.megatron_folder import COMMON
-from shardbook.formats.torch_dist import COMMON_OBJECT, INDEX
+from shardbook.formats.distributed.folder import COMMON
+from shardbook.formats.distributed.torch_dist import COMMON_OBJECT, INDEX
 from shardbook.geometry import Box, Shape, find_flaw
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location

@@ -13,7 +13,7 @@ from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, p
 from shardbook.formats.destination import Destination
 from shardbook.formats.format import NONE, WHOLE, Format, Found, State, matching, unfinished
 from shardbook.formats.safetensors import read_tensors, write_tensors
-from shardbook.formats.torch_load import torch_load
+from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import File, Location, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output

@@ -7,10 +7,11 @@ from typing import Any
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import DamagedCheckpointError
-from shardbook.formats import rank_files, state_dicts
+from shardbook.formats import rank_files
 from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfinished
 from shardbook.formats.nemo import detect_sharded, read_sharded
-from shardbook.formats.torch_load import torch_load
+from shardbook.formats.torchfile import state_dicts
+from shardbook.formats.torchfile.loading import torch_load
 from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST
 from shardbook.tensors import LazyTensor

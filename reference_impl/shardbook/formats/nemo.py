@@ -9,12 +9,14 @@ from typing import Any
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
-from shardbook.formats import rank_files, state_dicts, torch_dist, zarr
+from shardbook.formats import rank_files
 from shardbook.formats.destination import Destination
+from shardbook.formats.distributed import torch_dist, zarr
 from shardbook.formats.format import NONE, WHOLE, Format, Found, candidates, unfinished
 from shardbook.formats.rank_files import Layout
-from shardbook.formats.torch_load import torch_load
-from shardbook.formats.torch_save import torch_save
+from shardbook.formats.torchfile import state_dicts
+from shardbook.formats.torchfile.loading import torch_load
+from shardbook.formats.torchfile.saving import torch_save
 from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml, yaml_bytes
 from shardbook.storage.location import File, Location, MemoryFile

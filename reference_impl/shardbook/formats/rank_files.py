@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
-from shardbook.formats.state_dicts import is_weight
+from shardbook.formats.torchfile.state_dicts import is_weight
 from shardbook.models.megatron import is_gated, split_rule
 from shardbook.storage.location import Location
 from shardbook.tensors import LazyTensor, StoredTensor

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.collector import without_collections
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, some
-from shardbook.formats import ckpt, hf, megatron_lm, nemo, nemo2, qnemo, safetensors, torch_dist, zarr, zero
+from shardbook.formats import hf, megatron_lm, nemo, nemo2, qnemo, safetensors
+from shardbook.formats.deepspeed import zero
 from shardbook.formats.destination import Destination
+from shardbook.formats.distributed import torch_dist, zarr
 from shardbook.formats.format import NONE, Format, Found, State, candidates, part_of
+from shardbook.formats.lightning import ckpt
 from shardbook.formats.writing import WriteOptions
+from shardbook.gc_pause import without_collections
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.reading import settled, unchanged

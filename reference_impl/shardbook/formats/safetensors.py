@@ -11,7 +11,7 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.formats.destination import Destination
 from shardbook.formats.format import NONE, WHOLE, Format, Found
-from shardbook.formats.torch_save import write_tensor
+from shardbook.formats.torchfile.saving import write_tensor
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import File, Location
 from shardbook.storage.record import Record

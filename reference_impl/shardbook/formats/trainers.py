@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError
-from shardbook.formats import hf, registry, torch_dist
+from shardbook.formats import hf, registry
+from shardbook.formats.deepspeed.folder import is_tag_folder
+from shardbook.formats.distributed import torch_dist
+from shardbook.formats.distributed.folder import MARKER
 from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfinished
-from shardbook.formats.megatron_folder import MARKER
 from shardbook.formats.megatron_lm import TRACKER
 from shardbook.formats.nemo import detect_sharded
-from shardbook.formats.state_dicts import require_dict
-from shardbook.formats.torch_load import torch_load
+from shardbook.formats.torchfile.loading import torch_load
+from shardbook.formats.torchfile.state_dicts import require_dict
 from shardbook.formats.yaml_config import read_yaml
-from shardbook.formats.zero_folder import is_tag_folder
 from shardbook.storage.location import Location
 
 BRIDGE_TRACKER = "latest_train_state.pt"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from shardbook.formats.torch_save import Progress
+from shardbook.formats.torchfile.saving import Progress
 from shardbook.storage.location import Location
 from shardbook.team import Team
 from shardbook.tensors import BLOCK_BYTES

@@ -16,7 +16,7 @@ from shardbook.models import megatron
 from shardbook.models.config import find_family, with_defaults
 from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, without_optimizer
 from shardbook.tensors import LazyTensor, concatenate, stack
-from shardbook.tools.mapping import as_hf, for_format
+from shardbook.tools.convert.translation import as_hf, for_format
 
 Tensors = dict[str, LazyTensor]
 # Fields that describe the file or the layout, and not the model.

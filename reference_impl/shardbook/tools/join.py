@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some, warn
-from shardbook.formats import dcp_metadata, registry
+from shardbook.formats import registry
 from shardbook.formats.destination import Destination
-from shardbook.formats.megatron_folder import MARKER
-from shardbook.formats.torch_dist import INDEX
+from shardbook.formats.distributed import dcp_metadata
+from shardbook.formats.distributed.folder import MARKER
+from shardbook.formats.distributed.torch_dist import INDEX
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.storage.location import File, Location, PathLike, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.union import UnionLocation
 from shardbook.text import count, format_size, parse_size
-from shardbook.tools.run_folder import step_in_name
+from shardbook.tools.runs.folder import step_in_name
 from shardbook.tools.scanning import Progress, meter
-from shardbook.tools.verify import Verification, verify
+from shardbook.tools.verify.verification import Verification, verify
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
 from shardbook.formats import registry
+from shardbook.formats.deepspeed.folder import POINTERS
 from shardbook.formats.format import candidates
 from shardbook.formats.megatron_lm import TRACKER
-from shardbook.formats.zero_folder import POINTERS
 from shardbook.models.ledger import FILES, Ledger
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import Location, PathLike, locate

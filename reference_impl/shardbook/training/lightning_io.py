@@ -14,7 +14,9 @@ from shardbook.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 from shardbook.dist_checkpointing.serialization import get_default_save_sharded_strategy
 from shardbook.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
 from shardbook.errors import CheckpointError
-from shardbook.formats import moments, registry, state_dicts
+from shardbook.formats import registry
+from shardbook.formats.lightning import moments
+from shardbook.formats.torchfile import state_dicts
 from shardbook.storage import commit
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import locate

@@ -5,9 +5,9 @@ from safetensors.torch import load_file
 from corpus import cases
 from shardbook.models.codes import CODE_RANGE, nearest_code, rounded, unpack_int4
 from shardbook.models.tensorrt_llm import SCHEMES
-from shardbook.tools.quantization.algorithms import plain_steps, quantize_matrix
-from shardbook.tools.quantization.rounding import Feedback, round_with_feedback
-from shardbook.tools.quantization.statistics import InputStatistics
+from shardbook.tools.quantize.algorithms import plain_steps, quantize_matrix
+from shardbook.tools.quantize.rounding import Feedback, round_with_feedback
+from shardbook.tools.quantize.statistics import InputStatistics
 
 
 @pytest.fixture

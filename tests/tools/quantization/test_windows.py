@@ -8,8 +8,8 @@ import tokenizers
 from corpus import case
 from shardbook.errors import CheckpointError
 from shardbook.storage.location import MemoryFile, locate
-from shardbook.tools.quantization import windows
-from shardbook.tools.quantization.windows import read_windows
+from shardbook.tools.quantize import windows
+from shardbook.tools.quantize.windows import read_windows
 
 PIECES = case("nemo", "qnemo_int4_awq_tp2") / "checkpoint" / "tokenizer.model"
 ARTIFACTS = {"tokenizer.model": locate(PIECES).file()}

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from shardbook.dist_checkpointing.context import Job
 from shardbook.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from shardbook.dist_checkpointing.job import Job
 from shardbook.dist_checkpointing.mapping import (
     ShardedObject,
     ShardedStateDict,
@@ -20,8 +20,8 @@ from shardbook.dist_checkpointing.snapshot import Snapshot
 from shardbook.dist_checkpointing.strategies.async_utils import AsyncRequest
 from shardbook.dist_checkpointing.strategies.base import AsyncSaveShardedStrategy, LoadShardedStrategy
 from shardbook.errors import CheckpointError
-from shardbook.formats.megatron_folder import Piece, Shards
-from shardbook.formats.torch_save import object_bytes
+from shardbook.formats.distributed.folder import Piece, Shards
+from shardbook.formats.torchfile.saving import object_bytes
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.output import Output
 from shardbook.team import Team

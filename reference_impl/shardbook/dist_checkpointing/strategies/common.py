@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
+from shardbook.dist_checkpointing.context import Job
 from shardbook.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from shardbook.dist_checkpointing.job import Job
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedStateDict, StateDict, is_main_replica
 from shardbook.dist_checkpointing.reading import read_object
 from shardbook.dist_checkpointing.strategies.base import LoadCommonStrategy, SaveCommonStrategy
-from shardbook.formats.megatron_folder import COMMON, as_common_state
-from shardbook.formats.torch_dist import TorchDistShards, index_names
-from shardbook.formats.torch_load import torch_load
-from shardbook.formats.torch_save import torch_save
-from shardbook.formats.zarr import object_files
+from shardbook.formats.distributed.folder import COMMON, as_common_state
+from shardbook.formats.distributed.torch_dist import TorchDistShards, index_names
+from shardbook.formats.distributed.zarr import object_files
+from shardbook.formats.torchfile.loading import torch_load
+from shardbook.formats.torchfile.saving import torch_save
 from shardbook.team import Team
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from shardbook.dist_checkpointing.context import Job
 from shardbook.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from shardbook.dist_checkpointing.job import Job
 from shardbook.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, StateDict, is_main_replica
 from shardbook.dist_checkpointing.reading import destination
 from shardbook.dist_checkpointing.strategies.async_utils import AsyncRequest
@@ -19,7 +19,7 @@ from shardbook.dist_checkpointing.strategies.base import (
 )
 from shardbook.errors import CheckpointError
 from shardbook.geometry import balance
-from shardbook.ranks.devices import uses_nccl
+from shardbook.launcher.devices import uses_nccl
 from shardbook.team import Team
 
 #: What makes two shards copies of one another. The size in bytes comes first.

@@ -1,8 +1,8 @@
 """The torch_dist backend: PyTorch's distributed checkpoint format, as Megatron writes it."""
 
 from shardbook.dist_checkpointing.strategies.built_in import BuiltInLoadStrategy, BuiltInSaveStrategy
-from shardbook.formats import torch_dist
-from shardbook.formats.megatron_folder import Piece
+from shardbook.formats.distributed import torch_dist
+from shardbook.formats.distributed.folder import Piece
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.output import Output
 

@@ -1,8 +1,8 @@
 """The zarr backend, which Megatron had until 0.15."""
 
 from shardbook.dist_checkpointing.strategies.built_in import BuiltInLoadStrategy, BuiltInSaveStrategy
-from shardbook.formats import zarr
-from shardbook.formats.megatron_folder import Piece
+from shardbook.formats.distributed import zarr
+from shardbook.formats.distributed.folder import Piece
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.output import Output
 

@@ -1,0 +1,1 @@
+"""Distributed checkpoints: Megatron's torch_dist and zarr backends, and PyTorch's own (DCP)."""

@@ -1,0 +1,298 @@
+"""Megatron's torch_dist backend, and the plain PyTorch distributed checkpoint (DCP) that it is built on."""
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from shardbook import limits
+from shardbook.checkpoint import Checkpoint, SavedObject
+from shardbook.errors import CheckpointError, DamagedCheckpointError, some
+from shardbook.formats.destination import Destination
+from shardbook.formats.distributed import dcp_metadata
+from shardbook.formats.distributed.dcp_item import Framings, Item
+from shardbook.formats.distributed.dcp_metadata import Span, TensorEntry
+from shardbook.formats.distributed.folder import (
+    COMMON,
+    MARKER,
+    SHARED_PATTERNS,
+    Piece,
+    Shards,
+    as_common_state,
+    chunk_boxes,
+    fill_shared,
+    own_marker,
+    read_config,
+    recorded_backend,
+    without_marker,
+)
+from shardbook.formats.format import NONE, WHOLE, Format, Found
+from shardbook.formats.torchfile.loading import saved_object
+from shardbook.formats.torchfile.saving import object_bytes, write_archive
+from shardbook.formats.writing import WriteOptions
+from shardbook.geometry import Box, Shape, flat_range_boxes
+from shardbook.storage.location import File, Location, MemoryFile
+from shardbook.storage.output import Output
+from shardbook.storage.threads import in_threads
+from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, flat_views
+
+INDEX = ".metadata"
+_RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
+#: Where Megatron keeps the common state from 0.19 on.
+COMMON_OBJECT = "common_state/shard_0_1"
+
+
+def detect(location: Location) -> Found:
+    if not location.is_dir():
+        return NONE
+    backend, has_common = recorded_backend(location), (location / COMMON).is_file()
+    if backend or (backend is not None and has_common):
+        return NONE if backend == "zarr" else WHOLE  # another backend's is refused when it is read
+    if index_names(location):
+        return without_marker(location) if has_common else WHOLE
+    return (
+        without_marker(location) if has_common or any(name.endswith(".distcp") for name in location.names()) else NONE
+    )
+
+
+def index_names(folder: Location) -> list[str]:
+    """``.metadata`` or, from a save without collectives, each rank's own. Empty if any is missing."""
+    if (folder / INDEX).is_file():
+        return [INDEX]
+    names = set(folder.names() if folder.is_dir() else ())
+    ranks = {int(match[1]) for match in map(_RANK_FILE.fullmatch, names) if match}
+    indexes = [f"__{rank}{INDEX}" for rank in range(len(ranks))]
+    return indexes if names.issuperset(indexes) else []
+
+
+def read(location: Location) -> Checkpoint:
+    shards = TorchDistShards(location)
+    problems = tuple(f"{location / INDEX} names {name}, which was not run." for name in shards.metadata.foreign)
+    details = {"writer": shards.writer()}
+    if shards.metadata.repeated:
+        details["repeated"] = f"several ranks saved {some(shards.metadata.repeated)}; the first rank's copy is read"
+    if flattened := len(shards.metadata.unflattened_shapes):
+        details["flattened"] = f"{flattened} tensors, which Megatron Core 0.19 returns in the wrong shape"
+    return shards.checkpoint("torch_dist" if shards.is_megatron else "dcp", details, problems)
+
+
+class _Chunked(Mosaic):
+    @property
+    def boxes_by_rank(self) -> dict[int, list[Box]]:
+        """What each rank wrote, going by the names of the data files."""
+        boxes: dict[int, list[Box]] = {}
+        for box, tensor in self.tiles:
+            item = tensor.innermost
+            if not isinstance(item, Item) or not (rank := re.search(r"__(\d+)_\d+\.distcp$", item.file.label)):
+                return {}
+            boxes.setdefault(int(rank[1]), []).append(box)
+        return dict(sorted(boxes.items()))
+
+
+class TorchDistShards(Shards):
+    def __init__(self, folder: Location, verify: bool = True) -> None:
+        super().__init__(folder, verify)
+        self._files: dict[str, File] = {}
+        self._framings: Framings = {}
+        self._label = str(folder)
+        config = read_config(folder)
+        self.is_megatron = config is not None
+        if config and config.sharded_backend != "torch_dist":
+            raise CheckpointError(f"{folder} has the backend {config.sharded_backend!r}; expected torch_dist or zarr.")
+        # From 0.19 on Megatron has no common.pt, so only the index tells its unfinished saves from plain DCP.
+        if not config and (detect(folder) != WHOLE or self._has_megatron_traces()):
+            raise DamagedCheckpointError(without_marker(folder).reason)
+
+    def _has_megatron_traces(self) -> bool:
+        return "mcore_data" in self.metadata.attributes or COMMON_OBJECT in self.metadata.objects
+
+    @cached_property
+    def metadata(self) -> dcp_metadata.Metadata:
+        names = index_names(self.folder) or [INDEX]
+        indexes = [dcp_metadata.decode(self.manifest.read_checked(self.folder, n), self.folder / n) for n in names]
+        return indexes[0] if len(indexes) == 1 else dcp_metadata.merged(indexes, self.folder)
+
+    def writer(self) -> str:
+        if self.written_by_shardbook:
+            return "Shardbook"
+        if not self.is_megatron:
+            return "PyTorch DCP"
+        if COMMON_OBJECT in self.metadata.objects:
+            return "Megatron Core 0.19 or later"
+        if "all_local_plans" in self.metadata.attributes:
+            return "Megatron Core after 0.8 and before 0.19"
+        return "Megatron Core 0.8 era" if "mcore_data" in self.metadata.attributes else "unknown"
+
+    @cached_property
+    def described(self) -> Mapping[str, tuple[Shape, torch.dtype]]:
+        logical = self.metadata.unflattened_shapes
+        return {key: (logical.get(key, shape), dtype) for key, (shape, dtype, _) in self.metadata.tensors.items()}
+
+    def _file(self, span: Span, key: str) -> File:
+        name, offset, length = span
+        if name not in self._files:
+            if not (self.folder / name).exists():
+                raise DamagedCheckpointError(
+                    f"{self.folder / name} is missing; it holds part of {key!r}. "
+                    "If each node kept its own shards, collect them with `shardbook join`."
+                )
+            self._files[name] = self._data_file(name)
+        file = self._files[name]
+        if operator.index(offset) < 0 or not 0 <= operator.index(length) <= file.size - offset:
+            file.require(offset, length, f"part of {key!r}")
+        return file
+
+    def tensor(self, key: str) -> Mosaic:
+        shape, dtype, chunks = self.metadata.tensors[key]
+        tiles = []
+        for box, span in chunks:
+            item: LazyTensor
+            try:
+                item = Item(key, box.shape, dtype, self._file(span, key), span[1], span[2], self._framings, self.verify)
+            except DamagedCheckpointError as error:
+                item = Computed(box.shape, dtype, self._lose(error))
+            tiles.append(Tile(box, item))
+        stored = _Chunked(shape, dtype, tiles, f"{key!r} in {self._label}")
+        logical = self.metadata.unflattened_shapes.get(key)
+        return stored if logical is None else _unflattened(stored, logical, key)
+
+    def _object(self, key: str) -> SavedObject:
+        span = self.metadata.objects[key]
+        try:
+            file = self._file(span, key)
+        except DamagedCheckpointError as error:
+            return SavedObject(MemoryFile(span[0], b""), self._lose(error))
+        return saved_object(file.part(*span[1:], f"{file.label} ({key!r})"), self.is_megatron and _is_sharded_name(key))
+
+    def objects(self) -> dict[str, SavedObject]:
+        return {key: self._object(key) for key in self.metadata.objects if key != COMMON_OBJECT}
+
+    def common(self) -> tuple[dict[Any, Any], File | None]:
+        if not self.is_megatron:
+            return {}, None
+        if (self.folder / COMMON).exists() or COMMON_OBJECT not in self.metadata.objects:
+            return super().common()
+        saved = self._object(COMMON_OBJECT)
+        return as_common_state(saved.load(), saved.file), None
+
+
+def _is_sharded_name(key: str) -> bool:
+    """Megatron wraps these objects in a list. Plain DCP's, under other names, are bare."""
+    return "/shard_" in key
+
+
+def _unflattened(stored: Mosaic, shape: Shape, key: str) -> Mosaic:
+    """Undo Megatron's layout for flattened tensors: a grid of shards, with each shard flat along a last axis."""
+    *grid, flat_length = stored.shape
+    shard = tuple(length // max(cells, 1) for length, cells in zip(shape, grid, strict=True))
+    if math.prod(shard) != flat_length or math.prod(shape) != stored.numel:
+        raise DamagedCheckpointError(f"{key!r} is stored as {stored.shape}, which cannot unflatten to {shape}.")
+    tiles = []
+    for (offset, size), item in stored.tiles:
+        corner, done = tuple(map(operator.mul, offset, shard)), 0
+        for box in flat_range_boxes(shard, offset[-1], offset[-1] + size[-1]):
+            tiles.append(
+                Tile(box.shifted(corner), item.reshape(size[-1:]).narrow(0, done, box.numel).reshape(box.shape))
+            )
+            done += box.numel
+    return _Chunked(shape, stored.dtype, tiles, repr(key))
+
+
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
+    destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
+
+
+def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
+    """Write `checkpoint` into `output`. Collective."""
+    fill_shared(checkpoint, output, "torch_dist", options)
+    tensors = options.team.share(list(checkpoint.tensors.items()), lambda named: named[1].nbytes)
+    pieces = [
+        Piece(key, tensor.shape, box, tensor.window(box)) for key, tensor in tensors for box in chunk_boxes(tensor)
+    ]
+    objects = checkpoint.objects.entries if options.team.leads else {}
+    write_shards(
+        pieces, {key: object_bytes(entry, _is_sharded_name(key)) for key, entry in objects.items()}, output, options
+    )
+
+
+#: A written item: its key and span and, for a chunk, the tensor's shape and dtype and the chunk's box.
+Written = tuple[str, Span, tuple[Shape, torch.dtype, Box] | None]
+
+
+def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: Output, options: WriteOptions) -> None:
+    """Write this rank's data files, then the index of everybody's. Collective."""
+
+    def size(job: Piece | tuple[str, bytes]) -> int:
+        return job.data.nbytes if isinstance(job, Piece) else len(job[1])
+
+    def write_file(number: int, jobs: list[Piece | tuple[str, bytes]]) -> list[Written]:
+        name = f"__{options.team.rank}_{number}.distcp"
+        written: list[Written] = []
+        block_bytes = options.block_bytes
+        with output.create(name, sum(map(size, jobs))) as sink:
+            sink.block_bytes = options.io_block_bytes or sink.block_bytes
+            for job in jobs:
+                start, chunk = sink.position, None
+                if isinstance(job, Piece):
+                    write_archive(sink, job.data, job.box.shape, block_bytes, options.progress)
+                    chunk = (job.global_shape, job.data.dtype, job.box)
+                else:
+                    sink.write(job[1])
+                written.append((job[0], (name, start, sink.position - start), chunk))
+        return written
+
+    jobs: list[Piece | tuple[str, bytes]] = [*_in_boxes(pieces), *objects.items()]
+    files = in_threads(jobs, list(map(size, jobs)), options.thread_count, write_file)
+    index = options.team.plan([item for file in files for item in file], build_index)
+    if index is not None:
+        output.write_bytes(INDEX, index)
+
+
+def _in_boxes(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Store a flat range as the boxes it covers, so that every loader sees the tensor's logical shape."""
+    for piece in pieces:
+        if 0 in piece.global_shape:  # no rank has any of it, but it must be listed
+            yield piece._replace(flat_start=None)
+        elif piece.flat_start is None:
+            if 0 not in piece.box.shape:
+                yield piece
+        else:
+            assert isinstance(piece.data, torch.Tensor)
+            for box, data in flat_views(piece.box.shape, piece.flat_start, piece.data):
+                yield Piece(piece.key, piece.global_shape, box.shifted(piece.box.offset), data)
+
+
+def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
+    """The ``.metadata`` file for the leader to write, and nothing for the other ranks."""
+    tensors: dict[str, TensorEntry] = {}
+    objects: dict[str, Span] = {}
+    seen = set()
+    for written in written_by_rank:
+        for key, span, chunk in written:
+            if chunk is None:
+                objects.setdefault(key, span)
+                continue
+            shape, dtype, box = chunk
+            if (key, box.offset) not in seen:
+                seen.add((key, box.offset))
+                tensors.setdefault(key, (shape, dtype, []))[2].append((box, span))
+    if clash := tensors.keys() & objects.keys():
+        raise CheckpointError(f"{min(clash)!r} names both a tensor and an object.")
+    limits.enforce("The number of chunks to save", len(seen) + len(objects), limits.CHUNKS)
+    return [dcp_metadata.encode(tensors, objects), *[None] * (len(written_by_rank) - 1)]
+
+
+FORMAT = Format(
+    "torch_dist",
+    detect,
+    read,
+    write,
+    marker=MARKER,
+    owns=(r"(__\d+)?\.metadata", r".*\d_\d+\.distcp", *SHARED_PATTERNS),
+    also_owns=own_marker,
+    pieces=(r"common\.pt", r".*\.distcp"),
+)

@@ -1,0 +1,1 @@
+"""The files of ``torch.save``: reading them without running their code, and writing them as a stream."""

@@ -1,0 +1,197 @@
+"""Convert a checkpoint of any format to another, streaming."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import CheckpointError, printable, some
+from shardbook.formats import registry
+from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
+from shardbook.models.ledger import FILES, Ledger
+from shardbook.models.optimizer import without_optimizer
+from shardbook.storage.location import Location, PathLike, locate
+from shardbook.team import Team
+from shardbook.text import format_size, parse_size
+from shardbook.tools.convert.cache import converting_alone, default_destination
+from shardbook.tools.convert.translation import for_format
+from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
+from shardbook.tools.scanning import meter
+
+_DTYPES = {
+    name: dtype
+    for dtype, names in (
+        (torch.bfloat16, ("bfloat16", "bf16")),
+        (torch.float16, ("float16", "fp16", "half")),
+        (torch.float32, ("float32", "fp32", "float")),
+        (torch.float64, ("float64", "fp64", "double")),
+    )
+    for name in names
+}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` did. Printing it gives the command's report."""
+
+    source: str
+    source_format: str
+    destination: str
+    format: str
+    #: How many tensors the output has, and their size in bytes.
+    tensors: int
+    size: int
+    #: Everything that was left out, by reason.
+    dropped: dict[str, list[str]]
+    #: The old and the new value of each config field that changed.
+    changed: dict[str, tuple[Any, Any]]
+    notes: list[str]
+    #: Why the destination is where it is, if none was given.
+    rule: str | None = None
+    #: Whether the same conversion was already there.
+    reused: bool = False
+
+    def __str__(self) -> str:
+        lines = [
+            f"{'Reused' if self.reused else 'Wrote'} {self.destination}",
+            f"  {self.source_format} -> {self.format}: {self.tensors} tensors, {format_size(self.size)}",
+            *([f"  It is there because {self.rule}."] if self.rule else []),
+            *(f"  {note}" for note in self.notes),
+        ]
+        for reason, names in self.dropped.items():
+            few = some(names, 2 if max(map(len, names)) > 20 else 5)
+            lines += [f"Dropped {reason}:", f"  {name_files(names) if reason.startswith(FILES) else few}"]
+        if self.changed:
+            lines += [
+                "Changed in the config:",
+                *(f"  {name}: {old} -> {new}" for name, (old, new) in self.changed.items()),
+            ]
+        return "\n".join(map(printable, lines))
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike | None = None,
+    *,
+    to: str,
+    tp: int | None = None,
+    pp: int | None = None,
+    dtype: str | torch.dtype | None = None,
+    no_optimizer: bool = False,
+    config: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
+    progress: Callable[[int, int], None] | None = None,
+    team: Team | None = None,
+) -> Conversion:
+    """Convert a checkpoint. The output is whole or absent, and memory does not depend on the size of the model.
+
+    Args:
+        src: Anything that :func:`shardbook.open` opens.
+        dst: The output. With none, it goes under :func:`shardbook.default_checkpoint_dir`, where a finished
+            conversion of the same source and options is reused.
+        to: ``torch_dist``, ``zarr``, ``nemo``, ``ckpt``, ``hf`` or ``safetensors``.
+        tp: The tensor-parallel size. With this or ``pp``, a .nemo gets a file for each rank.
+        pp: The pipeline-parallel size.
+        dtype: The dtype of the weights, such as ``"bfloat16"``. Optimizer state keeps its own.
+        no_optimizer: Leave the optimizer state out.
+        config: A Hugging Face config.json, for whatever the checkpoint does not say about its architecture.
+        tokenizer: A tokenizer file or folder, in place of the checkpoint's.
+        max_shard_size: The most tensor data in one file of a Hugging Face folder. The default is 5GB.
+        overwrite: Replace the checkpoint at `dst`, if there is one. Other files in its folder stay.
+        max_memory: The most memory to use for tensor data.
+        progress: Called with the bytes that this process has written, and its share of the total.
+        team: The ranks that share the work, all making the same call. By default this process works alone.
+
+    Raises:
+        CheckpointError: If the source is damaged, or the target cannot express it.
+    """
+    team, ledger = (team or Team()).for_long_jobs(), Ledger()
+    with team.together():
+        if max_shard_size is not None and to != "hf":
+            raise CheckpointError(f"--max-shard-size applies only to --to hf, not to --to {to}.")
+        if tp is not None or pp is not None:
+            tp, pp = (1 if size is None else size for size in (tp, pp))
+        extra_inputs = [locate(each) for each in (config, tokenizer) if each is not None]
+        options = WriteOptions(
+            overwrite=overwrite,
+            max_memory=parse_size(max_memory),
+            team=team,
+            inputs=tuple(extra_inputs),
+            tp=tp,
+            pp=pp,
+            max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
+        )
+        cast = _parse_dtype(dtype)
+        source = registry.open(src)
+        kept = without_optimizer(source, ledger, "optimizer state, as asked") if no_optimizer else source
+        output = for_format(
+            kept, to, tp=tp, pp=pp, config=config, tokenizer=tokenizer, dtype=cast, ledger=ledger, keep_layout=False
+        )
+        options = replace(options, progress=meter(progress, output.nbytes // team.size))
+        account_for_files(src, source, output, dst and locate(dst), ledger)
+
+    rule, reused = None, False
+    if dst is None:
+        recipe = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size]
+        inputs = [source.location or locate(src), *extra_inputs]
+        path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, to, {"options": recipe}))
+        with converting_alone(path, team):
+            reused = _write_once(output, locate(path), to, options)
+        dst = path
+    else:
+        account_for_skipped(registry.write(output, dst, to, options), ledger)
+    sizes = len(output.tensors), output.nbytes
+    return Conversion(
+        str(source.location),
+        source.format,
+        str(locate(dst)),
+        to,
+        *sizes,
+        ledger.dropped,
+        ledger.changed,
+        ledger.notes,
+        rule,
+        reused,
+    )
+
+
+def _parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    if dtype is not None and name not in _DTYPES:
+        raise CheckpointError(
+            f"--dtype may be bfloat16, float16, float32 or float64, not {name!r}. "
+            "Fewer bits need scales: use `shardbook quantize`."
+        )
+    return _DTYPES.get(name)
+
+
+def _name(src: PathLike) -> str:
+    return (src if isinstance(src, Location) else locate(os.fspath(src))).name
+
+
+def _is_finished(target: Location) -> bool:
+    try:
+        return target.exists() and registry.open(target) is not None
+    except CheckpointError:
+        return False
+
+
+def _write_once(output: Checkpoint, target: Location, to: str, options: WriteOptions) -> bool:
+    """Write `target` unless it is there and whole. Returns whether it was."""
+    team = options.team
+    if not options.overwrite and team.from_leader(lambda: _is_finished(target)):
+        return True
+    replaces = options.overwrite or team.from_leader(target.exists)
+    try:
+        registry.write(output, target, to, replace(options, overwrite=replaces))
+    except CheckpointError:
+        if replaces or not team.from_leader(lambda: _is_finished(target)):
+            raise
+        return True  # on a file system without locks, another job got there first
+    return False

@@ -1,1 +1,0 @@
-"""What ``quantize`` and ``perplexity`` are made of."""

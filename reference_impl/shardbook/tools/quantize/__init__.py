@@ -1,0 +1,1 @@
+"""The tools ``quantize`` and ``perplexity``."""

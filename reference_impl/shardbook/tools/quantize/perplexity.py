@@ -1,0 +1,122 @@
+"""How well a model predicts a text, with the inputs of a ``.qnemo`` rounded as its runtime would round them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import CheckpointError
+from shardbook.formats import registry
+from shardbook.models import tensorrt_llm as trt
+from shardbook.models.codes import rounded
+from shardbook.storage.location import PathLike
+from shardbook.tensors import finish_checks
+from shardbook.tools.convert.translation import as_hf
+from shardbook.tools.quantize.decoder import Decoder, Tap, Weights
+from shardbook.tools.quantize.windows import DEFAULT_SAMPLES, read_windows
+
+
+@dataclass(frozen=True)
+class PerplexityReport:
+    """What `perplexity` measured. The last two fields are None without a baseline."""
+
+    windows: int
+    #: The tokens that were predicted: all but the first of each window.
+    tokens: int
+    perplexity: float
+    baseline_perplexity: float | None = None
+    ratio: float | None = None
+
+    def __str__(self) -> str:
+        text = f"Perplexity {self.perplexity:.4f} over {self.tokens:,} tokens in {self.windows} window(s)."
+        if self.ratio is None:
+            return text
+        return f"{text}\nThe baseline's is {self.baseline_perplexity:.4f}, so the ratio is {self.ratio:.4f}."
+
+
+def perplexity(
+    path: PathLike,
+    *,
+    text: PathLike,
+    baseline: PathLike | None = None,
+    samples: int = DEFAULT_SAMPLES,
+    sequence_length: int | None = None,
+    tokenizer: PathLike | None = None,
+    config: PathLike | None = None,
+    device: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> PerplexityReport:
+    """Measure the perplexity of a Llama, Mistral or Qwen2 checkpoint of any format, one layer at a time.
+
+    For a ``.qnemo``, activations and the KV cache are quantized with the stored scales. All else is float32.
+
+    Args:
+        path: The checkpoint to measure.
+        text: A file of plain text, or of JSON Lines that each have ``text`` or ``input_ids``.
+        baseline: A checkpoint to measure on the same tokens, usually the one that ``path`` was quantized from.
+        samples: The most windows of the text to use.
+        sequence_length: The tokens in a window: 512, or the model's context if that is shorter.
+        tokenizer: A tokenizer file or folder, in place of the checkpoint's own.
+        config: A Hugging Face ``config.json``, for a checkpoint that does not record its architecture.
+        device: Where to run: a GPU if there is one.
+        progress: Called with the number of layers done, and their total.
+    """
+    models = [_open(each, config, tokenizer, device) for each in (path, baseline) if each is not None]
+    decoders = [decoder for _, decoder in models]
+    limits = {key: min(each.config[key] for each in decoders) for key in ("vocab_size", "max_position_embeddings")}
+    artifacts = {name: file for each in reversed(decoders) for name, file in each.artifacts.items()}
+    windows = read_windows(text, artifacts, limits, samples, sequence_length)
+
+    results, done = [], 0
+    for stored, decoder in models:
+        hidden = decoder.embed(windows)
+        for index in range(decoder.layers):
+            weights = decoder.read_layer(index)
+            decoder.run_layer(index, weights, hidden, _runtime_rounding(stored, index, weights, decoder.device))
+            done += 1
+            if progress:
+                progress(done, sum(each.layers for each in decoders))
+        result = decoder.losses(hidden, windows).double().mean().exp().item()
+        finish_checks(decoder.tensors.values())
+        if not math.isfinite(result):
+            raise CheckpointError(f"{stored.location} gives NaN or Inf on this text. Check it with `shardbook verify`.")
+        results.append(result)
+    ratio = [results[0] / results[1]] if baseline is not None else []
+    return PerplexityReport(len(windows), windows[:, 1:].numel(), *results, *ratio)
+
+
+def _open(
+    path: PathLike, config: PathLike | None, tokenizer: PathLike | None, device: str | None
+) -> tuple[Checkpoint, Decoder]:
+    stored = registry.open(path)
+    if stored.format == "qnemo":  # it has an architecture of its own, so `config` is for the other checkpoint
+        return stored, Decoder(as_hf(stored, tokenizer=tokenizer, dtype=torch.float32), device)
+    return stored, Decoder(as_hf(stored, config, tokenizer), device)
+
+
+def _runtime_rounding(stored: Checkpoint, index: int, weights: Weights, device: torch.device) -> Tap:
+    """What the runtime does to a layer's activations. The weights are dequantized already, smoothing included."""
+    if stored.format != "qnemo":
+        return lambda name, values: values
+    model = trt.Model.of(stored.config)
+
+    def scale(name: str) -> torch.Tensor | None:
+        tensor = stored.tensors.get(trt.layer_prefix(index) + name)
+        return None if tensor is None else tensor.read().to(device, torch.float32)
+
+    roundings: dict[str, tuple[torch.Tensor, str]] = {}
+    if model.kv_cache and (step := scale(trt.KV_STEPS[0])) is not None:
+        roundings = dict.fromkeys(("k_cache", "v_cache"), (step, model.kv_cache))
+    for linear, projections in trt.LINEARS.items():
+        step, smoothing = scale(f"{linear}.{trt.INPUT_STEP}"), scale(f"{linear}.{trt.SMOOTHING}")
+        if step is not None and model.scheme and model.scheme.inputs:
+            # Smoothing an input and rounding it is the same as rounding it with a step of its own for each channel.
+            roundings |= dict.fromkeys(
+                projections, (step if smoothing is None else step / smoothing, model.scheme.inputs)
+            )
+        if (second := scale(f"{linear}.{trt.SECOND_WEIGHT_STEP}")) is not None and smoothing is not None:
+            for name in (f"{projection}.weight" for projection in projections):  # W4A8 multiplies in FP8
+                weights[name] = rounded(weights[name], second * smoothing, "fp8")
+    return lambda name, values: rounded(values, *roundings[name]) if name in roundings else values
