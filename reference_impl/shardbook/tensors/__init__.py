@@ -4,6 +4,7 @@ A format builds them from byte ranges. A tool slices, joins or computes on them.
 asks for a block, so memory does not depend on the size of the model.
 """
 
+from shardbook.tensors.cast import checked_cast
 from shardbook.tensors.lazy import (
     BLOCK_BYTES,
     Computed,
@@ -29,6 +30,7 @@ __all__ = [
     "Strided",
     "Tile",
     "bytes_of",
+    "checked_cast",
     "checked_shape",
     "concatenate",
     "dtype_name",
