@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardbook.geometry import Box, balance, find_flaw, flat_range_boxes, span
+from shardbook.geometry import Box, balance, find_flaws, flat_range_boxes, span
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)
@@ -58,11 +58,11 @@ def test_flaws(shape, most, data):
     counts = np.zeros(shape, dtype=int)
     for box in boxes:
         counts[box.slices] += 1
-    flaw = find_flaw(shape, boxes)
-    assert (flaw is None) == (counts == 1).all()
-    if flaw:
-        assert flaw.region.numel
-        assert (counts[flaw.region.slices] == len(flaw.holders)).all()
+    reported = np.ones(shape, dtype=int)
+    for region, holders in find_flaws(shape, boxes):
+        assert region.numel and len(holders) != 1
+        reported[region.slices] += len(holders) - 1
+    assert (reported == counts).all()
 
 
 def test_balance_serves_jobs_with_no_choice_first():

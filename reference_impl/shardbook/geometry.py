@@ -3,14 +3,11 @@
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 Shape = tuple[int, ...]
+_MOST_FLAWS = 1000
 
 
 class Box(NamedTuple):
@@ -64,9 +61,9 @@ class Box(NamedTuple):
         return True
 
     def blocks(self, max_span: int, strides: Sequence[int] | None = None) -> Iterator["Box"]:
-        """Cut the box, in row-major order, into blocks that each span at most `max_span` elements.
+        """Cut the box, in row-major order, into blocks that each fit in a buffer of `max_span` elements.
 
-        With `strides`, the span is that in a buffer laid out so, the gaps between rows included.
+        With `strides`, the box lies inside a larger tensor, and the buffer must also hold the gaps between its rows.
         """
         if not self.numel:
             return
@@ -74,6 +71,7 @@ class Box(NamedTuple):
         if span(self.shape, strides) <= max_span:
             yield self
             return
+        # Keep the inner axes whole, cut the first axis at which that is possible, and step through the outer ones.
         axis = next(a for a in range(len(self.shape)) if span(self.shape[a + 1 :], strides[a + 1 :]) <= max_span)
         inner = self.shape[axis + 1 :]
         step = 1 + (max_span - span(inner, strides[axis + 1 :])) // max(strides[axis], 1)
@@ -96,7 +94,7 @@ def row_major_strides(shape: Sequence[int]) -> Shape:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How far it is, in elements, from the first element of a non-empty strided block to just past its last."""
+    """How many elements lie from the first of a non-empty strided block to its last, counting the gaps."""
     return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
@@ -132,21 +130,24 @@ class Flaw(NamedTuple):
     holders: tuple[int, ...]
 
 
-def find_flaw(shape: Sequence[int], boxes: Iterable[Box]) -> Flaw | None:
-    """The first gap or overlap among boxes that fit inside `shape`, or None if they cover it exactly once.
-
-    It sweeps one axis at a time, so a grid of boxes takes about linear time.
-    """
+def find_flaws(shape: Sequence[int], boxes: Iterable[Box]) -> list[Flaw]:
+    """The gaps and overlaps among boxes that fit inside `shape`. There are none if they cover it exactly once."""
     if not math.prod(shape):
-        return None
-    return _sweep(tuple(shape), [(index, box) for index, box in enumerate(boxes) if 0 not in box.shape], 0)
+        return []
+    numbered = [(index, box) for index, box in enumerate(boxes) if 0 not in box.shape]
+    return list(itertools.islice(_sweep(tuple(shape), numbered, 0), _MOST_FLAWS))
 
 
-def _sweep(shape: Shape, boxes: list[tuple[int, Box]], axis: int) -> Flaw | None:
+def _sweep(shape: Shape, boxes: list[tuple[int, Box]], axis: int) -> Iterator[Flaw]:
+    """Cut `axis` wherever a box starts or ends, and check each slab along the next axis, with the boxes that cross it.
+
+    After the last axis exactly one box should be left. A grid of boxes takes about linear time.
+    """
     if len(boxes) == 1 and boxes[0][1].shape[axis:] == shape[axis:]:
-        return None
+        return
     if not boxes or axis == len(shape):
-        return Flaw(Box.whole(shape[axis:]), tuple(sorted(index for index, _ in boxes)))
+        yield Flaw(Box.whole(shape[axis:]), tuple(sorted(index for index, _ in boxes)))
+        return
     starting: dict[int, list[tuple[int, Box]]] = {}
     cuts = {0, shape[axis]}
     for entry in boxes:
@@ -157,62 +158,8 @@ def _sweep(shape: Shape, boxes: list[tuple[int, Box]], axis: int) -> Flaw | None
     for start, stop in itertools.pairwise(sorted(cuts)):
         crossing = [entry for entry in crossing if entry[1].offset[axis] + entry[1].shape[axis] > start]
         crossing += starting.get(start, ())
-        if flaw := _sweep(shape, crossing, axis + 1):
-            return Flaw(Box((start, *flaw.region.offset), (stop - start, *flaw.region.shape)), flaw.holders)
-    return None
-
-
-class Overlap(NamedTuple):
-    """What a wanted box shares with one box of a tiling."""
-
-    tile: int
-    #: The shared region, counted from the tile's corner.
-    source: Box
-    #: The index that cuts it out of the wanted box, or None if it is all of that.
-    target: tuple[slice, ...] | None
-
-
-class Tiling:
-    """A way to cut a shape into boxes. Most tensors are cut like some other, so those share one, and its answers."""
-
-    _in_use: "weakref.WeakValueDictionary[tuple[Shape, tuple[Box, ...]], Tiling]" = weakref.WeakValueDictionary()
-    _MOST_ANSWERS = 16
-
-    def __init__(self, shape: Shape, boxes: tuple[Box, ...]) -> None:
-        self.boxes = boxes
-        #: The first box that does not lie inside the shape.
-        self.stray = next((box for box in boxes if not box.fits(shape)), None)
-        self.flaw = None if self.stray else find_flaw(shape, boxes)
-        self._answers: dict[Box, list[Overlap]] = {}
-
-    @classmethod
-    def of(cls, shape: Shape, boxes: tuple[Box, ...]) -> "Tiling":
-        tiling = cls._in_use.get((shape, boxes))
-        if tiling is None:
-            tiling = cls._in_use[shape, boxes] = cls(shape, boxes)
-        return tiling
-
-    @cached_property
-    def _corners(self) -> tuple[np.ndarray, np.ndarray]:
-        offsets, shapes = np.array(self.boxes).transpose(1, 0, 2)
-        return offsets, offsets + shapes
-
-    def overlaps(self, wanted: Box) -> list[Overlap]:
-        """Where each part of `wanted` comes from."""
-        if (known := self._answers.get(wanted)) is not None:
-            return known
-        nearby: Iterable[int] = range(len(self.boxes))
-        if len(self.boxes) > 16:
-            starts, ends = self._corners
-            nearby = np.flatnonzero(((starts < wanted.end) & (ends > wanted.offset)).all(axis=1)).tolist()
-        found = []
-        for tile in nearby:
-            if shared := wanted.intersect(self.boxes[tile]):
-                target = None if shared == wanted else shared.relative_to(wanted).slices
-                found.append(Overlap(tile, shared.relative_to(self.boxes[tile]), target))
-        if len(self._answers) < self._MOST_ANSWERS:
-            self._answers[wanted] = found
-        return found
+        for region, holders in _sweep(shape, crossing, axis + 1):
+            yield Flaw(Box((start, *region.offset), (stop - start, *region.shape)), holders)
 
 
 def balance(sizes: Sequence[int], candidates: Sequence[Sequence[int]]) -> list[int]:

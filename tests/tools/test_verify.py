@@ -112,6 +112,25 @@ def test_the_largest_finite_values_pass(dtype):
         assert not finite_and_zero(torch.tensor([-1, float(value), 1], dtype=dtype))[0]
 
 
+@pytest.mark.parametrize("quick", [False, True])
+def test_every_gap_and_overlap_is_named(tmp_path, quick):
+    rows = {
+        key: [
+            dist_checkpointing.ShardedTensor(key, torch.ones(2), torch.float32, (2,), (10,), (start,), None)
+            for start in starts
+        ]
+        for key, starts in {"a": (0, 4, 5), "b": (0, 2, 4, 6)}.items()
+    }
+    with pytest.raises(shardbook.CheckpointError, match=r"Overlap in 'a': the region \[5:6\].* Gap in 'a'.*\[2:4\]"):
+        dist_checkpointing.save(rows, tmp_path)
+    dist_checkpointing.save(rows, tmp_path, validate_access_integrity=False)
+    assert shardbook.verify(tmp_path, quick=quick).errors == (
+        f"The region [2:4] of 'a' in {tmp_path} is not stored, and the same goes for [7:10]. "
+        f"The region [5:6] of 'a' in {tmp_path} is stored more than once.",
+        f"The region [8:10] of 'b' in {tmp_path} is not stored.",
+    )
+
+
 def test_a_missing_zarr_chunk_is_an_error_and_a_zeroed_one_a_warning(tmp_path):
     path = copy(stored(case("megatron", "mcore008_zarr_gpt_tp2_pp2_prefixed")), tmp_path)
     assert not shardbook.verify(path).warnings[:-1]

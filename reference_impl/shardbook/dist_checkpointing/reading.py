@@ -93,8 +93,7 @@ def _plan(shard: ShardedTensor, result: torch.Tensor, tensor: Mosaic) -> Iterabl
         views = flat_views(box.shape, int(shard.flattened_range.start), result)
         targets = [(part.shifted(box.offset), view) for part, view in views]
     for box, target in targets:
-        for tile, source, part in tensor.tiling.overlaps(box):
-            yield tensor.sources[tile], source, target if part is None else target[part]
+        yield from tensor.reads(box, target)
 
 
 def _run(_: int, reads_by_chunk: list[list[Read]]) -> None:

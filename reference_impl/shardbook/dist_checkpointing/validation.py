@@ -9,7 +9,7 @@ from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, i
 from shardbook.errors import ChangedError, CheckpointError, some
 from shardbook.formats.distributed.folder import COMMON
 from shardbook.formats.distributed.torch_dist import COMMON_OBJECT, INDEX
-from shardbook.geometry import Box, Shape, find_flaw
+from shardbook.geometry import Box, Shape, find_flaws
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST
@@ -110,17 +110,19 @@ def check_claims(claims_by_rank: list[Claims]) -> list[None]:
 
 
 def _check_cover(key: str, shape: Shape, held: list[tuple[int, Any]]) -> None:
-    flaw = find_flaw(shape, [box for _, box in held])
-    if flaw and flaw.holders:
-        raise CheckpointError(
-            f"Overlap in {key!r}: the region {flaw.region} has a main replica on each of ranks "
-            f"{some(held[index][0] for index in flaw.holders)}. Give every copy but one a replica_id other than 0."
+    flaws, findings = find_flaws(shape, [box for _, box in held]), []
+    if overlap := next((flaw for flaw in flaws if flaw.holders), None):
+        findings.append(
+            f"Overlap in {key!r}: the region {overlap.region} has a main replica on each of ranks "
+            f"{some(held[index][0] for index in overlap.holders)}. Give every copy but one a replica_id other than 0."
         )
-    if flaw:
-        raise CheckpointError(
-            f"Gap in {key!r}: no main replica holds the region {flaw.region} of the global shape {shape}. "
+    if gap := next((flaw for flaw in flaws if not flaw.holders), None):
+        findings.append(
+            f"Gap in {key!r}: no main replica holds the region {gap.region} of the global shape {shape}. "
             "Check the offsets, and that one copy of each shard has replica_id 0."
         )
+    if findings:
+        raise CheckpointError(" ".join(findings))
 
 
 def validate_access(shards: Iterable[ShardedTensor | ShardedObject], team: Team) -> None:

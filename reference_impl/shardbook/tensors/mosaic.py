@@ -1,13 +1,14 @@
 """A lazy tensor that is pieced together from others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from shardbook.errors import DamagedCheckpointError
-from shardbook.geometry import Box, Shape, Tiling
+from shardbook.errors import DamagedCheckpointError, some
+from shardbook.geometry import Box, Flaw, Shape
 from shardbook.tensors.lazy import LazyTensor, zeros
+from shardbook.tensors.tiling import Tiling
 
 
 class Tile(NamedTuple):
@@ -18,27 +19,43 @@ class Tile(NamedTuple):
 
 
 class Mosaic(LazyTensor):
-    """A tensor made of tiles that cover it exactly once. `name` is for the message if they do not."""
+    """A tensor made of tiles, such as the chunks that each rank saved.
+
+    The tiles must cover it exactly once. `name` says which tensor it is in the message if they do not.
+    """
 
     def __init__(self, shape: Shape, dtype: torch.dtype, tiles: Iterable[Tile], name: str = "a tensor") -> None:
         self.shape, self.dtype = shape, dtype
         self.tiles = [tile for tile in tiles if 0 not in tile.box.shape]
         self.sources = [tile.tensor for tile in self.tiles]
-        self.tiling = Tiling.of(shape, tuple(self.boxes))
+        self._tiling = Tiling.of(shape, tuple(self.boxes))
         for box, tensor in self.tiles:
-            if tensor.shape != box.shape or tensor.dtype != dtype or box == self.tiling.stray:
+            if tensor.shape != box.shape or tensor.dtype != dtype or box == self._tiling.stray:
                 raise DamagedCheckpointError(f"A piece of {name}, {tensor} at {box.offset}, does not fit in {self}.")
-        if flaw := self.tiling.flaw:
-            state = "is stored more than once" if flaw.holders else "is not stored"
-            raise DamagedCheckpointError(f"The region {flaw.region} of {name} {state}.")
+        if self._tiling.flaws:
+            raise DamagedCheckpointError(_describe(self._tiling.flaws, name))
 
     @property
     def boxes(self) -> list[Box]:
         return [tile.box for tile in self.tiles]
 
+    def reads(self, box: Box, out: torch.Tensor) -> Iterator[tuple[LazyTensor, Box, torch.Tensor]]:
+        """For each tile that `box` intersects: the tile, the box to read from it, and the part of `out` to fill."""
+        for tile, source, target in self._tiling.overlaps(box):
+            yield self.sources[tile], source, out if target is None else out[target]
+
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        for tile, source, target in self.tiling.overlaps(box):
-            self.sources[tile].read_into(source, out if target is None else out[target], sparse)
+        for tile, source, target in self.reads(box, out):
+            tile.read_into(source, target, sparse)
+
+
+def _describe(flaws: list[Flaw], name: str) -> str:
+    sentences = []
+    for state, is_overlap in (("is not stored", False), ("is stored more than once", True)):
+        if regions := [flaw.region for flaw in flaws if bool(flaw.holders) == is_overlap]:
+            others = f", and the same goes for {some(regions[1:], 3)}" if regions[1:] else ""
+            sentences.append(f"The region {regions[0]} of {name} {state}{others}.")
+    return " ".join(sentences)
 
 
 def concatenate(parts: Sequence[LazyTensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:

@@ -156,7 +156,10 @@ class TorchDistShards(Shards):
             except DamagedCheckpointError as error:
                 item = Computed(box.shape, dtype, self._lose(error))
             tiles.append(Tile(box, item))
-        stored = _Chunked(shape, dtype, tiles, f"{key!r} in {self._label}")
+        try:
+            stored = _Chunked(shape, dtype, tiles, f"{key!r} in {self._label}")
+        except DamagedCheckpointError as error:  # `verify` goes on to the other tensors
+            return Mosaic(shape, dtype, [Tile(Box.whole(shape), Computed(shape, dtype, self._lose(error)))])
         logical = self.metadata.unflattened_shapes.get(key)
         return stored if logical is None else _unflattened(stored, logical, key)
 
