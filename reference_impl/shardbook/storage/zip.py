@@ -28,13 +28,15 @@ class ZipReader:
             raise DamagedCheckpointError(
                 f"{file} is cut short or damaged: its zip directory cannot be read. Copy or download it again."
             ) from error
+        self.names = self._zip.namelist()
         self.entries = {entry.filename.partition("/")[2]: entry for entry in self._zip.infolist()}
         # With torch.serialization.set_crc32_options(False), every CRC is stored as zero.
         self._has_crcs = any(entry.CRC for entry in self.entries.values())
 
     def record(self, name: str) -> Record:
         with parsing(self.file, "a torch.save archive"):
-            entry = self.entries[name]
+            if (entry := self.entries.get(name)) is None:
+                raise ValueError(f"it has no entry {name}")
             if entry.compress_type != zipfile.ZIP_STORED:  # someone zipped it again
                 limit = min(limits.PICKLE_BYTES, limits.DECOMPRESSION_RATIO * self.file.size)
                 limits.enforce(f"The unpacked size of {name} in {self.file}", entry.file_size, limit)

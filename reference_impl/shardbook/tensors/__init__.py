@@ -10,13 +10,14 @@ from shardbook.tensors.lazy import (
     Computed,
     LazyTensor,
     Strided,
+    Unreadable,
     finish_checks,
     flat_views,
     in_memory,
     records_of,
     zeros,
 )
-from shardbook.tensors.memory import bytes_of, dtype_name, is_plain_memory
+from shardbook.tensors.memory import bytes_of, dtype_name, is_packed, is_plain_memory
 from shardbook.tensors.mosaic import Mosaic, Tile, concatenate, resized, stack
 from shardbook.tensors.stored import StoredTensor, checked_shape
 from shardbook.tensors.subclass import fill_opaque, has_own_storage, is_opaque, plain_values
@@ -29,6 +30,7 @@ __all__ = [
     "StoredTensor",
     "Strided",
     "Tile",
+    "Unreadable",
     "bytes_of",
     "checked_cast",
     "checked_shape",
@@ -40,6 +42,7 @@ __all__ = [
     "has_own_storage",
     "in_memory",
     "is_opaque",
+    "is_packed",
     "is_plain_memory",
     "plain_values",
     "records_of",

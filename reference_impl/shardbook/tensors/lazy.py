@@ -255,6 +255,16 @@ class Computed(LazyTensor):
             out[block.relative_to(box).slices].copy_(self._compute(block))
 
 
+class Unreadable(LazyTensor):
+    """A stored tensor whose values we cannot work out, such as a sparse one. It is listed, and refuses to be read."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, reason: str) -> None:
+        self.shape, self.dtype, self.reason = shape, dtype, reason
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        raise CheckpointError(self.reason)
+
+
 def in_memory(values: torch.Tensor) -> LazyTensor:
     """A real tensor, in the place of a lazy one."""
     values = plain_values(values).detach()

@@ -12,6 +12,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_packed(dtype: torch.dtype) -> bool:
+    """Whether PyTorch stores this dtype but cannot cast it or compute with it, as with two FP4 values in a byte."""
+    return dtype_name(dtype).startswith(("float4", "bits"))
+
+
 def is_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are its bytes, in order, in host memory."""
     return (

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from shardbook.errors import CheckpointError
 from shardbook.storage.threads import in_threads
-from shardbook.tensors import bytes_of
+from shardbook.tensors import bytes_of, dtype_name, is_packed
 from shardbook.text import parse_size
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ _FIRST_NON_FINITE = {
     torch.float8_e5m2: 0x7C,
     torch.float8_e4m3fn: 0x7F,
 }
+_FP4_VALUES = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def scan_bytes(max_memory: int | str) -> int:
@@ -68,7 +70,8 @@ def finite_and_zero(block: torch.Tensor) -> tuple[bool, bool]:
         # Read as unsigned, the largest pattern is the worst negative value; read as signed, the worst positive one.
         first, sign = _FIRST_NON_FINITE[block.dtype], 1 << 8 * raw.itemsize - 1
         return largest < sign + first and int(raw.view(f"i{raw.itemsize}").max()) < first, largest == 0
-    return not block.is_floating_point() or bool(block.float().isfinite().all()), largest == 0
+    has_no_nan = is_packed(block.dtype) or not block.is_floating_point()
+    return has_no_nan or bool(block.float().isfinite().all()), largest == 0
 
 
 def first_where(mask: torch.Tensor, offset: Sequence[int]) -> list[int]:
@@ -78,7 +81,15 @@ def first_where(mask: torch.Tensor, offset: Sequence[int]) -> list[int]:
 
 
 def widened(block: torch.Tensor) -> torch.Tensor:
-    """The values in a type that has every operation, which the 8-bit floats and wide unsigned integers do not."""
+    """The values in a type that has every operation, which the 8-bit floats and wide unsigned integers do not.
+
+    An FP4 element holds two values. They come back as one complex number, so that the shape stays the same.
+    """
+    if is_packed(block.dtype):
+        if not block.is_floating_point():
+            raise CheckpointError(f"Tensors of {dtype_name(block.dtype)} are bare bits, with no values to compare.")
+        codes, values = block.view(torch.uint8).long(), torch.tensor(_FP4_VALUES, dtype=torch.float64)
+        return torch.complex(values[codes & 15], values[codes >> 4])
     if block.is_complex():
         return block.to(torch.complex128)
     return block.float() if block.is_floating_point() and block.dtype.itemsize < 4 else block.double()

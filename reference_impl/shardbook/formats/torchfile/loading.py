@@ -8,7 +8,7 @@ import torch
 
 from shardbook import limits
 from shardbook.checkpoint import SavedObject
-from shardbook.errors import CheckpointError, parsing
+from shardbook.errors import CheckpointError, parsing, some
 from shardbook.storage.location import File, MemoryFile
 from shardbook.storage.record import Record
 from shardbook.storage.unpickle import Placeholder, Unpickler
@@ -70,7 +70,9 @@ def saved_object(file: File, in_list: bool = False) -> SavedObject:
 
 
 @dataclass
-class _Storage:
+class Storage:
+    """The bytes that one or more tensors are views of. `memory` holds them, unless the load is lazy."""
+
     record: Record
     dtype: torch.dtype
     memory: torch.Tensor | None
@@ -80,7 +82,7 @@ class _Loader:
     def __init__(self, file: File, lazy: bool, verify: bool) -> None:
         self._file, self._lazy, self._verify = file, lazy, verify
         self._zip = ZipReader(file) if file.head(4) == MAGIC else None
-        self._storages: dict[str, _Storage] = {}
+        self._storages: dict[str, Storage] = {}
         self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
         self._stored_bytes = 0
 
@@ -89,6 +91,11 @@ class _Loader:
             return self._load_legacy()
         if "byteorder" in self._zip.entries and self._zip.record("byteorder").read_bytes() != b"little":
             raise CheckpointError(f"{self._file} was saved on a big-endian machine, which is not supported.")
+        if self._zip.entries.keys().isdisjoint(("data.pkl", "byteorder", "data/0")):
+            raise CheckpointError(
+                f"{self._file} is a zip archive that torch.save did not write: it holds {some(self._zip.names)}. "
+                "If a checkpoint is inside, unpack it first."
+            )
         pickled = self._zip.record("data.pkl")
         limits.enforce(f"The size of the pickle in {self._file}", pickled.length, limits.PICKLE_BYTES)
         return self._unpickle(io.BytesIO(pickled.read_bytes()))
@@ -125,12 +132,12 @@ class _Loader:
         machine.persistent_load = self._storage  # type: ignore[method-assign, assignment]
         return machine.load()
 
-    def _storage(self, reference: tuple[Any, ...]) -> _Storage:
+    def _storage(self, reference: tuple[Any, ...]) -> Storage:
         _, kind, key, _device, elements, *view = reference
         if any(view):
             raise CheckpointError(f"{self._file} holds storage views, which PyTorch stopped writing in version 0.4.")
         if key not in self._storages:
-            dtype = torch.uint8 if kind.qualname == "UntypedStorage" else STORAGE_DTYPES[kind.qualname]
+            dtype = self._dtype(kind.qualname)
             if self._zip is None:  # its offset is known only once the pickles have ended
                 record = Record(self._file, 0, checked_shape([elements], self._file)[0] * dtype.itemsize, None, key)
             else:
@@ -143,10 +150,20 @@ class _Loader:
             memory = None if self._lazy else torch.empty(record.length, dtype=torch.uint8, device="cpu")
             if memory is not None and self._zip is not None:
                 record.read_into(0, bytes_of(memory))
-            self._storages[key] = _Storage(record, dtype, memory)
+            self._storages[key] = Storage(record, dtype, memory)
         return self._storages[key]
 
-    def _tensor(self, storage: _Storage, start: int, shape: Any, strides: Any, dtype: Any = None) -> Any:
+    def _dtype(self, storage_class: str) -> torch.dtype:
+        if storage_class.startswith(("QInt", "QUInt")):
+            raise CheckpointError(
+                f"{self._file} holds a tensor of torch.{storage_class.removesuffix('Storage').lower()}. PyTorch's "
+                "quantized dtypes are not supported. Save the result of its dequantize() instead."
+            )
+        if storage_class not in STORAGE_DTYPES and storage_class != "UntypedStorage":
+            raise ValueError(f"{storage_class} is no known kind of storage")
+        return STORAGE_DTYPES.get(storage_class, torch.uint8)
+
+    def _tensor(self, storage: Storage, start: int, shape: Any, strides: Any, dtype: Any = None) -> Any:
         what = f"A tensor in {self._file}"
         shape, dtype = checked_shape(shape, what), dtype or storage.dtype
         if type(start) is not int or len(strides) != len(shape) or not all(type(each) is int for each in strides):
@@ -156,10 +173,10 @@ class _Loader:
             return self._tensors.setdefault((id(storage), start, shape, stored.strides, dtype), stored)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage.memory.untyped_storage(), start, shape, strides)
 
-    def _tensor_v2(self, storage: _Storage, start: int, shape: Any, strides: Any, *rest: Any) -> Any:
+    def _tensor_v2(self, storage: Storage, start: int, shape: Any, strides: Any, *rest: Any) -> Any:
         return self._tensor_v3(storage, start, shape, strides, *rest[:2], None, *rest[2:])
 
-    def _tensor_v3(self, storage: _Storage, start: int, shape: Any, strides: Any, *rest: Any) -> Any:
+    def _tensor_v3(self, storage: Storage, start: int, shape: Any, strides: Any, *rest: Any) -> Any:
         _requires_grad, _hooks, dtype, *flags = rest
         if any(flags):
             raise CheckpointError(f"{self._file} holds a lazily negated or conjugated tensor, which is not supported.")
@@ -168,7 +185,13 @@ class _Loader:
     def _parameter(self, data: Any, requires_grad: bool, *_: Any) -> Any:
         return torch.nn.Parameter(data, requires_grad) if isinstance(data, torch.Tensor) else data
 
-    def _tensor_with_attributes(self, rebuild: Any, _kind: Any, args: tuple[Any, ...], _attributes: Any) -> Any:
+    def _tensor_with_attributes(self, rebuild: Any, kind: Any, args: tuple[Any, ...], _attributes: Any) -> Any:
+        """A subclass with ordinary storage is read as a plain tensor. Any other stays a placeholder."""
+        if self._lazy and isinstance(kind, Placeholder) and kind.qualname in ("DTensor", "ShardedTensor"):
+            raise CheckpointError(
+                f"{self._file} holds {kind.qualname}s, so it has only one rank's part of each, as FSDP saves them. "
+                "Such files cannot be merged. Save with torch.distributed.checkpoint, or gather a full state dict."
+            )
         known = {"_rebuild_tensor_v2": self._tensor_v2, "_rebuild_tensor_v3": self._tensor_v3}
         if isinstance(rebuild, Placeholder) and rebuild.qualname in known:
             return known[rebuild.qualname](*args)

@@ -15,7 +15,7 @@ from isal.isal_zlib import crc32
 from shardbook import limits
 from shardbook.checkpoint import SavedObject
 from shardbook.errors import CheckpointError, parsing
-from shardbook.formats.torchfile.loading import STORAGE_DTYPES, dry_run
+from shardbook.formats.torchfile.loading import STORAGE_DTYPES, Storage, dry_run
 from shardbook.geometry import Shape, row_major_strides
 from shardbook.storage.sink import Digest, MemorySink, Sink
 from shardbook.storage.unpickle import Placeholder
@@ -96,6 +96,8 @@ class _Pickler(pickle._Pickler):
             return rebuild, (plain_values(value).detach(), value.requires_grad, collections.OrderedDict())
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_quantized or value.is_meta):
             raise TypeError("sparse, quantized and meta tensors cannot be saved")
+        if isinstance(value, Storage):
+            raise TypeError("a storage that belongs to no tensor cannot be saved")
         if not isinstance(value, AnyTensor):
             return NotImplemented
         storage = _StorageOf(value, str(len(self.tensors)))

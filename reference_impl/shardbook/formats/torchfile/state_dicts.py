@@ -5,10 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from shardbook import limits
 from shardbook.checkpoint import Objects
-from shardbook.errors import CheckpointError, DamagedCheckpointError, some
-from shardbook.tensors import LazyTensor
+from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
+from shardbook.formats.torchfile.loading import Storage
+from shardbook.storage.unpickle import Placeholder, levels
+from shardbook.tensors import LazyTensor, Unreadable, checked_shape
 
 #: The key of ``common`` that keeps the module versions which ``load_state_dict`` consults.
 MODULE_VERSIONS = "state_dict_metadata"
@@ -22,7 +26,7 @@ def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
 
     def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         limits.enforce(f"The number of entries in {source}", next(visits), _MOST_ENTRIES)
-        if isinstance(value, list | tuple) and any(isinstance(item, LazyTensor | dict) for item in value):
+        if isinstance(value, list | tuple) and any(isinstance(item, dict) or _is_tensor(item) for item in value):
             value = dict(enumerate(value))
         if isinstance(value, dict) and not name.endswith("_extra_state."):
             for key, item in value.items():
@@ -34,8 +38,47 @@ def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
     for name, value in leaves(state, prefix):
         if name in flat:
             raise CheckpointError(f"Two entries of {source} are both named {name!r} once their keys are joined.")
-        flat[name] = value
+        flat[name] = _entry(name, value, source)
     return flat
+
+
+def _is_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor, or the placeholder for one that only PyTorch's own code could rebuild."""
+    if isinstance(value, Placeholder):
+        return value.made_by == "call" and value.module.startswith("torch.") and value.qualname.startswith("_rebuild")
+    return isinstance(value, LazyTensor)
+
+
+def _entry(name: str, value: Any, source: object) -> Any:
+    """One value of a state dict. Tensors that we cannot interpret must not pass for a setting or a counter."""
+    if isinstance(value, LazyTensor) or name.endswith("_extra_state"):
+        return value
+    if _is_tensor(value):
+        return _unreadable(value, f"{name!r} in {source}")
+    inside = itertools.chain.from_iterable(levels(value))
+    if any(isinstance(each, Storage) or (_is_tensor(each) and getattr(each, "ndim", 1)) for each in inside):
+        kind = value.name if isinstance(value, Placeholder) else type(value).__name__
+        warn(
+            f"{name!r} in {source} is a {kind} with tensors inside, which are not compared, averaged or converted. "
+            "If they are weights, save them in a dict, such as the one from state_dict()."
+        )
+    return value
+
+
+def _unreadable(tensor: Placeholder, what: str) -> Unreadable:
+    """A sparse, nested or meta tensor, or a subclass. Its shape and dtype are among the arguments that rebuild it."""
+    kind, arguments = f"{tensor.qualname.removeprefix('_rebuild_').partition('_')[0]} tensor", tensor.args
+    if tensor.qualname == "_rebuild_from_type_v2":
+        kind, arguments = getattr(arguments[1], "name", kind), arguments[2]
+    inside = list(itertools.chain.from_iterable(levels(arguments)))
+    stored = sorted((x for x in inside if isinstance(x, LazyTensor)), key=lambda x: not x.dtype.is_floating_point)
+    shapes = [x for x in inside if isinstance(x, tuple) and all(type(length) is int for length in x)]
+    dtypes = [x for x in inside if isinstance(x, torch.dtype)]
+    return Unreadable(
+        checked_shape([*shapes, *(x.shape for x in stored), ()][0], what),
+        [*dtypes, *(x.dtype for x in stored), torch.uint8][0],
+        f"{what} was saved as a {kind}, whose values cannot be read. Save it as an ordinary, dense tensor.",
+    )
 
 
 def require_dict(value: Any, source: object) -> dict[Any, Any]:
@@ -68,6 +111,8 @@ def is_weight(name: str, value: Any) -> bool:
 
 
 def tensors_and_objects(entries: Mapping[str, Any]) -> tuple[dict[str, LazyTensor], Objects]:
+    """Sort a flat state dict into the model's tensors and all the rest."""
+    entries = {name: _entry(name, each, "the model") if _is_tensor(each) else each for name, each in entries.items()}
     tensors = {name: value for name, value in entries.items() if is_weight(name, value)}
     for name, tensor in tensors.items():
         if tensor.record is not None and tensor.record.length == tensor.nbytes:

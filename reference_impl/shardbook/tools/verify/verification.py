@@ -19,7 +19,7 @@ from shardbook.storage.output import Manifest
 from shardbook.storage.reading import unchanged
 from shardbook.storage.record import Record
 from shardbook.team import Team
-from shardbook.tensors import LazyTensor, Mosaic, records_of
+from shardbook.tensors import LazyTensor, Mosaic, Unreadable, records_of
 from shardbook.text import count, format_size
 from shardbook.tools.scanning import Progress, bits, finite_and_zero, first_where, for_each, meter, scan_bytes, widened
 from shardbook.tools.verify.divergence import NonFinite, judge
@@ -92,6 +92,7 @@ class _Findings:
     non_finite: dict[tuple[str, Box], tuple[str, NonFinite]] = field(default_factory=dict)
     with_values: set[str] = field(default_factory=set)  # tensors with a finite element that is not zero
     without_crc: set[tuple[str, str]] = field(default_factory=set)  # a tensor, and a file that holds some of it
+    unreadable: set[str] = field(default_factory=set)
     holding_tensors: set[str] = field(default_factory=set)
     checked_files: set[str] = field(default_factory=set)
     foreign: set[str] = field(default_factory=set)
@@ -171,7 +172,9 @@ def _verify(
         listing.add_all(checkpoint.location)
     found.errors.update(checkpoint.problems, listing.errors)
 
-    chunks = team.share(list(_chunks(checkpoint)), _Chunk.size)
+    chunks = list(_chunks(checkpoint))
+    found.unreadable = {chunk.name for chunk in chunks if isinstance(chunk.tensor.innermost, Unreadable)}
+    chunks = team.share([chunk for chunk in chunks if chunk.name not in found.unreadable], _Chunk.size)
     advance = meter(progress, sum(map(_Chunk.size, chunks)))
     for_each(
         lambda chunk: _touch(chunk, found) if quick else _scan(chunk, block_bytes, advance, found), chunks, _Chunk.size
@@ -363,6 +366,10 @@ def _unchecked(listing: Listing, found: _Findings) -> list[str]:
     if tensors := sorted({name for name, file in found.without_crc if file not in listed}):
         notes.append(
             f"Content not checked in {count(len(tensors), 'tensor')}, saved without a checksum: {some(tensors, 3)}."
+        )
+    if found.unreadable:
+        notes.append(
+            f"Not checked for NaN and Inf, since only PyTorch can read them: {some(sorted(found.unreadable))}."
         )
     accounted_for = listed | found.checked_files | found.holding_tensors | set(found.file_errors)
     bare = [check.location.name for name, check in listing.files.items() if name not in accounted_for and _size(check)]
