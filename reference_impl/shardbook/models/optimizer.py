@@ -9,7 +9,12 @@ from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.errors import CheckpointError, parsing
 from shardbook.models.ledger import Ledger
 
-_OPTIMIZER = re.compile(r"(\w+\.)?(optim|optimizers?|optimizer_\d+|optimizer_states|optimizer_state_dict)([./]|$)")
+_OPTIMIZER = re.compile(
+    # These names can mean nothing else.
+    r"(\w+\.)?(optim|optimi[sz]ers?|optimizer_\d+|opt(im|imi[sz]ers?)?_(states?|state_dicts?|dict))([./]|$)"
+    # These may be a model (OPT) or a run's options, so the keys of an optimizer's state dict must follow.
+    r"|(\w+\.){0,3}(\w+_)?(opts?|optim\w*|adamw?|sgd)(_\w+|[A-Z\d])?(\.\d+)?\.(state\.|param_groups(\.|$))"
+)
 #: Matches the name of a moment or a master weight; the groups are what precedes the weight's name, and that name.
 PER_WEIGHT_STATE = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)")
 _MASTER_WEIGHT = re.compile(r"optimizer\.state\.(fp32_param|param)\.")
