@@ -1,25 +1,52 @@
-"""Fill each rank's shards from the stored chunks that they overlap, checking every CRC once."""
+"""The plan of a load: which box of which stored chunk goes where in this rank's tensors."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, is_main_replica
+from shardbook.dist_checkpointing.fetching import Read, fetch
+from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from shardbook.errors import CheckpointError, parsing, some, warn
-from shardbook.formats.distributed.dcp_item import Item
 from shardbook.formats.distributed.folder import Shards
-from shardbook.geometry import Box
-from shardbook.storage.record import Record, Run
-from shardbook.storage.threads import in_threads
-from shardbook.storage.unpickle import foreign_names
 from shardbook.team import Team
-from shardbook.tensors import LazyTensor, Mosaic, flat_views, is_opaque, records_of
+from shardbook.tensors import BLOCK_BYTES, Mosaic, dtype_name, flat_views, is_opaque
+from shardbook.tensors.cast import CastCheck, is_narrowing
 
-#: A stored chunk, a box of it, where that goes, and whether this rank is the one to hash it.
-Read = tuple[LazyTensor, Box, torch.Tensor, bool]
-RecordId = tuple[str, int]
+
+def read_tensors(
+    wanted: Sequence[ShardedTensor], stored: Shards, team: Team, covered: bool, thread_count: int = 1
+) -> list[torch.Tensor]:
+    """Fill the shards that this rank wants, in place where possible, and return their tensors. Collective.
+
+    `covered` says that the main replicas of all ranks cover each tensor, so that only they need to check CRCs.
+    """
+    with team.together(), torch.no_grad():
+        with parsing(stored.folder, "a distributed checkpoint"):
+            tensors = {key: _look_up(key, stored) for key in dict.fromkeys(shard.key for shard in wanted)}
+        for shard in wanted:
+            _require_same_shape(shard, tensors[shard.key])
+        narrowed = {each.key for each in wanted if is_narrowing(tensors[each.key].dtype, each.dtype, each.key)}
+        team.from_leader(lambda: None)  # no rank changes a tensor unless all can go ahead
+        results = [destination(shard) for shard in wanted]
+        plans = [(shard, _plan(shard, out, tensors[shard.key])) for shard, out in zip(wanted, results, strict=True)]
+        fetch(plans, team, stored.verify, covered, thread_count)
+        _warn_of_spoilt_values([plan for plan in plans if plan[0].key in narrowed])
+    return results
+
+
+def _plan(shard: ShardedTensor, out: torch.Tensor, stored: Mosaic) -> list[Read]:
+    """Intersect the box that this rank wants with the boxes that were saved. This is all there is to resharding."""
+    box = shard.box
+    if stored.shape != tuple(shard.global_shape):
+        out.zero_()  # padding that the checkpoint does not have
+    if shard.flattened_range is None:
+        return stored.reads(box, out[(None,) * shard.prepend_axis_num] if shard.prepend_axis_num else out)
+    # A range of a flattened shard is a few boxes, each of which fills a stretch of `out`.
+    parts = flat_views(box.shape, int(shard.flattened_range.start), out)
+    return [read for part, view in parts for read in stored.reads(part.shifted(box.offset), view)]
 
 
 def not_stored(key: str, stored: Collection[str]) -> CheckpointError:
@@ -36,42 +63,13 @@ def destination(shard: ShardedTensor) -> torch.Tensor:
     return shard.data.detach() if shard.data.requires_grad else shard.data
 
 
-def read_tensors(
-    wanted: Sequence[ShardedTensor], stored: Shards, team: Team, covered: bool, thread_count: int = 1
-) -> list[torch.Tensor]:
-    """Read `wanted`, in place where possible. Collective. With `covered`, replicas leave hashing to the main one."""
-    with team.together(), torch.no_grad():
-        with parsing(stored.folder, "a distributed checkpoint"):
-            tensors = {key: _look_up(key, stored) for key in dict.fromkeys(shard.key for shard in wanted)}
-        for shard in wanted:
-            _require_same_shape(shard, tensors[shard.key])
-        team.from_leader(lambda: None)  # no rank changes a tensor unless all can go ahead
-        results = [destination(shard) for shard in wanted]
-        reads: dict[LazyTensor, list[Read]] = {}  # by chunk, so that one thread has each record to itself
-        for shard, result in zip(wanted, results, strict=True):
-            hashes = not covered or is_main_replica(shard.replica_id)
-            for chunk, box, out in _plan(shard, result, tensors[shard.key]):
-                # Every rank reads all of a small chunk, so the one that wants its first element checks it.
-                if not (
-                    type(chunk) is Item and chunk.read_small(box, out, not covered or (hashes and not any(box.offset)))
-                ):
-                    reads.setdefault(chunk.innermost, []).append((chunk, box, out, hashes))
-        if any(result.is_cuda for result in results):
-            thread_count = 1  # another thread would have another device and stream
-        sizes = [sum(read[2].nbytes for read in each) for each in reads.values()]
-        in_threads(list(reads.values()), sizes, thread_count, _run)
-        if stored.verify:
-            _finish_checks(records_of(chunk for chunk, each in reads.items() if any(read[3] for read in each)), team)
-    return results
-
-
 def _look_up(key: str, stored: Shards) -> Mosaic:
     if key not in stored.described:
         raise not_stored(key, stored.described)
     return stored.tensor(key)
 
 
-def _require_same_shape(shard: ShardedTensor, tensor: LazyTensor) -> None:
+def _require_same_shape(shard: ShardedTensor, tensor: Mosaic) -> None:
     if tensor.shape == tuple(shard.global_shape) or (
         shard.allow_shape_mismatch and tensor.ndim == len(shard.global_shape)
     ):
@@ -82,57 +80,19 @@ def _require_same_shape(shard: ShardedTensor, tensor: LazyTensor) -> None:
     )
 
 
-def _plan(shard: ShardedTensor, result: torch.Tensor, tensor: Mosaic) -> Iterable[tuple[LazyTensor, Box, torch.Tensor]]:
-    """Resharding: intersect what this rank wants with what is stored."""
-    box = shard.box
-    if tensor.shape != tuple(shard.global_shape):
-        result.zero_()
-    if shard.flattened_range is None:
-        targets = [(box, result[(None,) * shard.prepend_axis_num] if shard.prepend_axis_num else result)]
-    else:
-        views = flat_views(box.shape, int(shard.flattened_range.start), result)
-        targets = [(part.shifted(box.offset), view) for part, view in views]
-    for box, target in targets:
-        yield from tensor.reads(box, target)
-
-
-def _run(_: int, reads_by_chunk: list[list[Read]]) -> None:
-    for reads in reads_by_chunk:
-        chunk = reads[0][0].innermost
-        record = chunk.stored().record if isinstance(chunk, Item) else chunk.record
-        assert record is not None
-        record.hashing = any(read[3] for read in reads)
-        for tensor, box, out, _hashes in reads:
-            tensor.read_into(
-                box, out, sparse=not (record.unchecked and record.hashing and _hashes_rows(record, tensor, box))
-            )
-
-
-def _hashes_rows(record: Record, chunk: LazyTensor, box: Box) -> bool:
-    """Columns cannot be hashed apart. So the CRC picks one, and the rank that wants that one hashes whole rows."""
-    return not box.shape or box.offset[-1] <= (record.crc or 0) % chunk.shape[-1] < box.end[-1]
-
-
-def _finish_checks(records: Iterable[Record], team: Team) -> None:
-    """Join the runs that different ranks hashed of one record, and have one of them compare its CRC."""
-    mine = {(record.file.label, record.offset): record for record in records if record.crc is not None}
-    open_runs = {name: record.runs() for name, record in mine.items() if record.unchecked}
-    if not team.agree(bool(open_runs), any):
-        return
-    verified = [name for name, record in mine.items() if record.verified]
-    for name, runs in team.exchange((verified, open_runs), _assign_checks).items():
-        mine[name].finish(runs)
-
-
-def _assign_checks(reports: list[tuple[list[RecordId], dict[RecordId, list[Run]]]]) -> list[dict[RecordId, list[Run]]]:
-    verified = {name for names, _ in reports for name in names}
-    assigned: list[dict[RecordId, list[Run]]] = [{} for _ in reports]
-    checker: dict[RecordId, int] = {}
-    for rank, (_, open_runs) in enumerate(reports):
-        for name, runs in open_runs.items():
-            if name not in verified:
-                assigned[checker.setdefault(name, rank)].setdefault(name, []).extend(runs)
-    return assigned
+def _warn_of_spoilt_values(plans: list[tuple[ShardedTensor, list[Read]]]) -> None:
+    """Look at the shards that were loaded into a narrower dtype than they were saved in."""
+    checks: dict[tuple[str, torch.dtype], CastCheck] = {}
+    for shard, reads in plans:
+        check = checks.setdefault((shard.key, shard.dtype), CastCheck())
+        for chunk, box, out in reads:
+            for block in box.blocks(BLOCK_BYTES):
+                check.add(out[block.relative_to(box).slices], functools.partial(chunk.read_box, block, sparse=True))
+    for (key, dtype), check in checks.items():
+        if check.overflowed:
+            warn(f"{key!r} has values too large for {dtype_name(dtype)}, which overflowed. Load it in a wider dtype.")
+        elif check.flushed:
+            warn(f"All this rank's values of {key!r} became zero in {dtype_name(dtype)}. Load it in a wider dtype.")
 
 
 def read_object(wanted: ShardedObject, stored: dict[str, Any]) -> Any:
@@ -148,11 +108,3 @@ def read_object(wanted: ShardedObject, stored: dict[str, Any]) -> Any:
             "Objects cannot be resharded: on another layout, leave this one out of the request."
         )
     raise not_stored(name, stored)
-
-
-def warn_of_placeholders(value: Any) -> None:
-    if names := foreign_names(value):
-        warn(
-            f"The checkpoint holds objects of {some(names, 10)}, which came back as inert placeholders. "
-            "To get the real ones, pass their classes to torch.serialization.add_safe_globals before loading."
-        )

@@ -14,7 +14,6 @@ from shardbook.dist_checkpointing.context import Job
 from shardbook.dist_checkpointing.core import maybe_load_config
 from shardbook.dist_checkpointing.dict_utils import Path, dict_list_map_outplace, nested_values
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedStateDict, StateDict
-from shardbook.dist_checkpointing.reading import warn_of_placeholders
 from shardbook.dist_checkpointing.state_dict import Parts, leaves_at, nest
 from shardbook.dist_checkpointing.strategies.async_utils import AsyncRequest, wait_for_background
 from shardbook.dist_checkpointing.strategies.base import (
@@ -45,6 +44,7 @@ from shardbook.gc_pause import without_collections
 from shardbook.storage.commit import Stage
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.reading import unchanged
+from shardbook.storage.unpickle import foreign_names
 from shardbook.team import Team
 
 Backend = tuple[str, int]
@@ -294,13 +294,21 @@ def load(
         loaded |= leaves_at(sharded.load(nest(shards), job.folder), shards)
         values = [common_state, *(loaded[path] for path, shard in wanted.items() if isinstance(shard, ShardedObject))]
         state_dict = parts.assemble(common_state, loaded)
-    warn_of_placeholders(values)
+    _warn_of_placeholders(values)
     if parts.unfilled:
         warn(
             f"The tensor subclasses in the factories {some(parts.unfilled)} may not have been filled, since merge_fn "
             "does not return one tensor of their shape. Copy the returned values into them."
         )
     return (state_dict, missing, unexpected) if strict.value.startswith("return") else state_dict
+
+
+def _warn_of_placeholders(value: Any) -> None:
+    if names := foreign_names(value):
+        warn(
+            f"The checkpoint holds objects of {some(names, 10)}, which came back as inert placeholders. "
+            "To get the real ones, pass their classes to torch.serialization.add_safe_globals before loading."
+        )
 
 
 @contextlib.contextmanager
@@ -348,7 +356,7 @@ def load_common_state_dict(checkpoint_dir: PathLike) -> StateDict:
     """The state that is not sharded, such as the arguments and the step. Not collective."""
     with _reading(checkpoint_dir) as (job, _, common):
         state = common.load_common(job.folder)
-    warn_of_placeholders(state)
+    _warn_of_placeholders(state)
     return state
 
 

@@ -9,8 +9,8 @@ from shardbook.errors import DamagedCheckpointError, printable
 from shardbook.storage.location import File
 from shardbook.storage.sink import Digest
 
-#: Where a hashed run starts in its record, and its digest.
-Run = tuple[int, Digest]
+#: Where some consecutive bytes start in their record, and their length and CRC.
+HashedRange = tuple[int, Digest]
 _SHORT_GAP_BYTES = 64 << 10
 _WINDOW_BYTES = 8 << 20
 
@@ -29,7 +29,7 @@ class Record:
         self.touched = False
         #: Switched off while another rank hashes the same bytes.
         self.hashing = True
-        self._runs_by_end: dict[int, tuple[int, int]] = {}
+        self._ranges_by_end: dict[int, tuple[int, int]] = {}
 
     @property
     def unchecked(self) -> bool:
@@ -42,15 +42,18 @@ class Record:
         if not (self.unchecked and self.hashing):
             self.file.read_into(self.offset + start, buffer)
             return
-        run_start, crc = self._run_up_to(start)
+        first_byte, crc = self._hash_up_to(start)
         for done in range(0, len(buffer), self.file.block_bytes):
             block = buffer[done : done + self.file.block_bytes]
             self.file.read_into(self.offset + start + done, block)
             crc = crc32(block, crc)
-        self._end_run(run_start, start + len(buffer), crc)
+        self._end_range(first_byte, start + len(buffer), crc)
 
     def read_rows(self, start: int, stride: int, row_bytes: int, buffer: memoryview, sparse: bool) -> None:
-        """Fill `buffer` with rows that lie `stride` bytes apart. With `sparse`, the whole check is left to `finish`."""
+        """Fill `buffer` with rows that lie `stride` bytes apart, as some columns of a matrix do.
+
+        The bytes between the rows are hashed too. With `sparse` nothing is, and the check is left to `finish`.
+        """
         self.touched = True
         hashes = self.unchecked and self.hashing and not sparse
         if not hashes and stride - row_bytes >= self.file.block_bytes // 64:  # gaps worth a request for each row
@@ -67,25 +70,25 @@ class Record:
             if not hashes:
                 part[:] = stored
                 continue
-            run_start, crc = self._run_up_to(position)
+            first_byte, crc = self._hash_up_to(position)
             for row in range(0, len(part), per_block):
                 crc = crc32(window[row * stride : (row + per_block) * stride], crc)
                 part[row : row + per_block] = stored[row : row + per_block]
-            self._end_run(run_start, position + len(window), crc)
+            self._end_range(first_byte, position + len(window), crc)
 
-    def _run_up_to(self, start: int) -> tuple[int, int]:
-        """The run that a read at `start` continues. A short gap, as between two rows, is hashed to close it."""
-        last = next(reversed(self._runs_by_end), start)
-        if start in self._runs_by_end or not 0 < start - last <= _SHORT_GAP_BYTES:
-            return self._runs_by_end.pop(start, (start, 0))
-        run_start, crc = self._runs_by_end.pop(last)
-        return run_start, crc32(self.file.read_bytes(self.offset + last, start - last), crc)
+    def _hash_up_to(self, start: int) -> tuple[int, int]:
+        """The first byte and the CRC of the hashed range that a read at `start` extends, even over a short gap."""
+        last = next(reversed(self._ranges_by_end), start)
+        if start in self._ranges_by_end or not 0 < start - last <= _SHORT_GAP_BYTES:
+            return self._ranges_by_end.pop(start, (start, 0))
+        first_byte, crc = self._ranges_by_end.pop(last)
+        return first_byte, crc32(self.file.read_bytes(self.offset + last, start - last), crc)
 
-    def _end_run(self, start: int, end: int, crc: int) -> None:
+    def _end_range(self, start: int, end: int, crc: int) -> None:
         if start == 0 and end == self.length:
             self._compare(crc)
         else:
-            self._runs_by_end[end] = (start, crc)
+            self._ranges_by_end[end] = (start, crc)
 
     def read_bytes(self) -> bytes:
         """The whole record, checked."""
@@ -93,16 +96,16 @@ class Record:
         self.read_into(0, memoryview(buffer))
         return bytes(buffer)
 
-    def runs(self) -> list[Run]:
+    def hashed_ranges(self) -> list[HashedRange]:
         """What has been hashed so far, for another rank's `finish`."""
-        return [(start, Digest(end - start, crc)) for end, (start, crc) in self._runs_by_end.items()]
+        return [(start, Digest(end - start, crc)) for end, (start, crc) in self._ranges_by_end.items()]
 
-    def finish(self, other_runs: Iterable[Run] = ()) -> None:
-        """Compare the CRC now, reading only the bytes that no run has hashed."""
+    def finish(self, other_ranges: Iterable[HashedRange] = ()) -> None:
+        """Compare the CRC now, reading only the bytes that nobody has hashed."""
         if not self.unchecked:
             return
         parts, position = [], 0
-        for start, digest in sorted([*self.runs(), *other_runs], key=lambda run: (run[0], -run[1].size)):
+        for start, digest in sorted([*self.hashed_ranges(), *other_ranges], key=lambda each: (each[0], -each[1].size)):
             if start >= position:
                 parts += [digest_range(self.file, self.offset + position, start - position), digest]
                 position = start + digest.size
@@ -110,7 +113,7 @@ class Record:
         self._compare(Digest.joined(parts).crc)
 
     def _compare(self, found: int) -> None:
-        self._runs_by_end.clear()
+        self._ranges_by_end.clear()
         if found != self.crc:
             subject = f"the data of '{printable(self.name)}'" if self.name else "its data"
             raise DamagedCheckpointError(

@@ -8,7 +8,7 @@ import torch
 from shardbook.errors import CheckpointError, warn
 from shardbook.geometry import Box
 from shardbook.tensors.lazy import Computed, LazyTensor
-from shardbook.tensors.memory import dtype_name
+from shardbook.tensors.memory import dtype_name, is_packed
 
 
 def _range(dtype: torch.dtype) -> tuple[float, float, float]:
@@ -19,10 +19,15 @@ def _range(dtype: torch.dtype) -> tuple[float, float, float]:
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max, 1
 
 
-@functools.cache
-def is_narrowing(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether `source` has values that are too large or too small for `target`."""
-    if any(dtype.is_complex or dtype == torch.bool for dtype in (source, target)) or source == target:
+def is_narrowing(source: torch.dtype, target: torch.dtype, name: str) -> bool:
+    """Whether `source` has values that are too large or too small for `target`. Raises if there is no such cast."""
+    if source == target:
+        return False
+    if is_packed(source) or is_packed(target):
+        raise CheckpointError(
+            f"{name} cannot be cast from {dtype_name(source)} to {dtype_name(target)}. Keep its dtype."
+        )
+    if any(dtype.is_complex or dtype == torch.bool for dtype in (source, target)):
         return False
     (low, high, least), (new_low, new_high, new_least) = _range(source), _range(target)
     return new_low > low or new_high < high or new_least > least
@@ -53,14 +58,14 @@ class CastCheck:
         # An overflow gives infinity or NaN, or in some FP8 types the largest value. Integers wrap to any value.
         lowest, highest, _ = _range(dtype)
         if not (dtype.is_floating_point and lowest < low and high < highest):
-            values = original().double()
+            values = original().to(result.device, torch.float64)
             rounding = highest * torch.finfo(dtype).eps if dtype.is_floating_point else 1
             self.overflowed |= bool((values.isfinite() & ~((values - result).abs() < rounding)).any())
 
 
 def checked_cast(tensor: LazyTensor, dtype: torch.dtype, name: str) -> LazyTensor:
     """As ``tensor.to(dtype)``, but reading it raises if a value overflows, and warns if all values become zero."""
-    if not is_narrowing(tensor.dtype, dtype):
+    if not is_narrowing(tensor.dtype, dtype, name):
         return tensor.to(dtype)
 
     def compute(box: Box) -> torch.Tensor:

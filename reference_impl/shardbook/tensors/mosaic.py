@@ -1,6 +1,6 @@
 """A lazy tensor that is pieced together from others."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,10 +39,10 @@ class Mosaic(LazyTensor):
     def boxes(self) -> list[Box]:
         return [tile.box for tile in self.tiles]
 
-    def reads(self, box: Box, out: torch.Tensor) -> Iterator[tuple[LazyTensor, Box, torch.Tensor]]:
+    def reads(self, box: Box, out: torch.Tensor) -> list[tuple[LazyTensor, Box, torch.Tensor]]:
         """For each tile that `box` intersects: the tile, the box to read from it, and the part of `out` to fill."""
-        for tile, source, target in self._tiling.overlaps(box):
-            yield self.sources[tile], source, out if target is None else out[target]
+        overlaps = self._tiling.overlaps(box)
+        return [(self.sources[tile], source, out if part is None else out[part]) for tile, source, part in overlaps]
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         for tile, source, target in self.reads(box, out):

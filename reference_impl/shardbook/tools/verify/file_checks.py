@@ -15,7 +15,7 @@ from shardbook.formats.trainers import files_of_save
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import File, Location
 from shardbook.storage.output import MANIFEST, Manifest
-from shardbook.storage.record import Record, Run
+from shardbook.storage.record import HashedRange, Record
 from shardbook.storage.sink import Digest
 from shardbook.storage.tar import as_folder
 from shardbook.storage.unpickle import Placeholder, Unpickler
@@ -35,27 +35,29 @@ class Hashed:
     """Byte ranges whose digests are known, so that checking a whole file need not read them again."""
 
     def __init__(self) -> None:
-        self.runs: dict[str, list[Run]] = {}
+        self.ranges: dict[str, list[HashedRange]] = {}
 
     def add(self, record: Record) -> None:
         """Note whatever reads of `record` have hashed."""
         label, start = record.file.origin()
-        runs = [(0, Digest(record.length, record.crc or 0))] if record.verified else record.runs()
-        self.runs.setdefault(label, []).extend((start + record.offset + at, digest) for at, digest in runs)
+        ranges = [(0, Digest(record.length, record.crc or 0))] if record.verified else record.hashed_ranges()
+        self.ranges.setdefault(label, []).extend((start + record.offset + at, digest) for at, digest in ranges)
 
     @classmethod
     def merged(cls, parts: Iterable["Hashed"], labels: Iterable[str]) -> "Hashed":
         """What any of `parts` knows about the files with these `labels`."""
         whole = cls()
-        whole.runs = {label: sorted({run for part in parts for run in part.runs.get(label, ())}) for label in labels}
+        whole.ranges = {
+            label: sorted({each for part in parts for each in part.ranges.get(label, ())}) for label in labels
+        }
         return whole
 
     def finish(self, record: Record) -> None:
-        """Compare the record's CRC, reading only what nobody has hashed. The runs must have been `merged`."""
+        """Compare the record's CRC, reading only what nobody has hashed. The ranges must have been `merged`."""
         label, start = record.file.origin()
         start += record.offset
-        runs = self.runs.get(label, [])
-        inside = runs[bisect.bisect_left(runs, (start,)) : bisect.bisect_left(runs, (start + record.length,))]
+        ranges = self.ranges.get(label, [])
+        inside = ranges[bisect.bisect_left(ranges, (start,)) : bisect.bisect_left(ranges, (start + record.length,))]
         record.finish((at - start, digest) for at, digest in inside if at - start + digest.size <= record.length)
 
 
