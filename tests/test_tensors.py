@@ -58,6 +58,12 @@ def test_random_chains_of_views(seed):
         assert torch.equal(lazy[index], real[index])
 
 
+@pytest.mark.parametrize("axis", [-3, -1, 0, 2])
+def test_a_new_axis_goes_where_torch_puts_it(axis):
+    real = torch.arange(30).view(6, 5)
+    assert torch.equal(stored(real)[0].unsqueeze(axis).read(), real.unsqueeze(axis))
+
+
 def test_a_slice_reads_only_its_part():
     lazy, file = stored(torch.ones(16, 4096))
     assert lazy[2:4].nbytes + lazy[:, :256].nbytes == file.bytes_read

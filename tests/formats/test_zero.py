@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import shardbook
 from corpus import case, cases, same_bits
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
-from shardbook.geometry import find_flaw
+from shardbook.geometry import find_flaws
 
 every_case = pytest.mark.parametrize("folder", cases("deepspeed", "*zero*_ws*"), ids=lambda folder: folder.name)
 KINDS = ("exp_avg", "exp_avg_sq")
@@ -46,7 +46,7 @@ def test_weights_and_moments_come_back_bit_for_bit(folder):
     for alias, owner in about["tied"].items():
         assert checkpoint.tensors[alias] is checkpoint.tensors[owner]
     for tensor in checkpoint.tensors.values():
-        assert find_flaw(tensor.shape, tensor.boxes) is None
+        assert find_flaws(tensor.shape, tensor.boxes) == []
     assert_holds(shardbook.open(checkpoint.location), expected_tensors(folder))
 
 
@@ -111,7 +111,7 @@ def test_any_shapes_on_any_number_of_ranks(tmp_path_factory, group_shapes, stage
     expected = save_zero(tag, groups, stage, world_size)
     checkpoint = shardbook.open(tag)
     for name, tensor in checkpoint.tensors.items():
-        assert find_flaw(tensor.shape, tensor.boxes) is None
+        assert find_flaws(tensor.shape, tensor.boxes) == []
         if tensor.ndim:
             assert torch.equal(tensor[..., 1:], expected[name][..., 1:])
     assert_holds(checkpoint, expected)

@@ -5,16 +5,15 @@ asks for a block, so memory does not depend on the size of the model.
 """
 
 from shardbook.tensors.cast import checked_cast
+from shardbook.tensors.checks import finish_checks, records_of
 from shardbook.tensors.lazy import (
     BLOCK_BYTES,
     Computed,
     LazyTensor,
     Strided,
     Unreadable,
-    finish_checks,
     flat_views,
     in_memory,
-    records_of,
     zeros,
 )
 from shardbook.tensors.memory import bytes_of, dtype_name, is_packed, is_plain_memory

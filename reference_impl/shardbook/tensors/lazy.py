@@ -11,6 +11,7 @@ import torch
 from shardbook.errors import CheckpointError
 from shardbook.geometry import Box, Shape, flat_range_boxes, row_major_strides, span
 from shardbook.storage.record import Record
+from shardbook.tensors.checks import finish_checks
 from shardbook.tensors.memory import dtype_name, is_plain_memory
 from shardbook.tensors.subclass import plain_values
 
@@ -18,21 +19,21 @@ BLOCK_BYTES = 4 << 20
 
 
 class LazyTensor(ABC):
-    """A tensor that stays in its files until it is read."""
+    """A tensor that stays in its files until it is read: a shape, a dtype, and a way to read any box."""
 
     shape: Shape
     dtype: torch.dtype
     #: The lazy tensors that this one reads from.
     sources: Sequence["LazyTensor"] = ()
-    #: The bytes behind this very tensor, if it has any.
+    #: The byte range that holds this tensor, if it is read straight from a file.
     record: Record | None = None
 
     @abstractmethod
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         """Copy a non-empty `box` into `out`, which has its shape and any dtype, device and strides.
 
-        A CRC that the read does not cover stays open until `finish_checks`. With `sparse`, the gaps between
-        rows are skipped rather than read and hashed.
+        Bytes are hashed as they pass, and a chunk's CRC is compared once all of it has been read, or else by
+        `finish_checks`. A read of some columns hashes the rest of each row too, unless it is `sparse`.
         """
 
     @property
@@ -64,7 +65,7 @@ class LazyTensor(ABC):
         return values
 
     def read_box(self, box: Box, sparse: bool = False) -> torch.Tensor:
-        """As `read_into`, into a new tensor."""
+        """Read `box` into a new tensor on the CPU."""
         try:
             out = torch.empty(box.shape, dtype=self.dtype, device="cpu")
         except RuntimeError as error:
@@ -106,7 +107,7 @@ class LazyTensor(ABC):
         return self.read_box(Box(tuple(offset), tuple(shape)), sparse=True)[tuple(pick)]
 
     def window(self, box: Box) -> "LazyTensor":
-        """A box of this tensor, still lazy, like all the methods below."""
+        """A box of this tensor. Like the methods below, which follow PyTorch's, this reads nothing."""
         if not box.fits(self.shape):
             raise CheckpointError(f"The region {box} lies outside a tensor of shape {self.shape}.")
         return self if box.shape == self.shape else _View(self, box.shape, range(self.ndim), box.offset)
@@ -127,6 +128,7 @@ class LazyTensor(ABC):
         return self.narrow(axis, index, 1).permute(*(a for a in range(self.ndim) if a != axis % self.ndim))
 
     def unsqueeze(self, axis: int) -> "LazyTensor":
+        axis += self.ndim + 1 if axis < 0 else 0
         return self.permute(*range(axis), None, *range(axis, self.ndim))
 
     def permute(self, *axes: int | None) -> "LazyTensor":
@@ -147,29 +149,11 @@ class LazyTensor(ABC):
         return f"<tensor {dtype_name(self.dtype)} {list(self.shape)}>"
 
 
-def records_of(tensors: Iterable[LazyTensor]) -> Iterator[Record]:
-    """The records behind `tensors`, each once. A format that finds its records on first read gives those so far."""
-    seen: set[int] = set()
-    pending = list(tensors)
-    while pending:
-        tensor = pending.pop()
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            pending += tensor.sources
-            if tensor.record is not None and id(tensor.record) not in seen:
-                seen.add(id(tensor.record))
-                yield tensor.record
-
-
-def finish_checks(tensors: Iterable[LazyTensor]) -> None:
-    """Check the CRC of every record that reads of `tensors` have touched but not covered."""
-    for record in records_of(tensors):
-        if record.touched:
-            record.finish()
-
-
 class Strided(LazyTensor):
-    """Elements laid out in a flat sequence, at an offset and with strides."""
+    """A tensor whose elements lie in a flat sequence, such as a file.
+
+    As in PyTorch, the element at an index is at ``start + sum(index * strides)``. That turns a box into ranges.
+    """
 
     start: int
     strides: Shape
@@ -177,12 +161,12 @@ class Strided(LazyTensor):
 
     @abstractmethod
     def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
-        """Fill the plain memory of `out` with consecutive elements."""
+        """Fill `out`, which is contiguous and on the CPU, with the elements of the sequence from `start` on."""
 
     def _first(self, box: Box) -> int:
         return self.start + sum(map(operator.mul, box.offset, self.strides))
 
-    def _is_run(self, shape: Shape) -> bool:
+    def _is_consecutive(self, shape: Shape) -> bool:
         expected = 1
         for length, stride in zip(reversed(shape), reversed(self.strides), strict=True):
             if length > 1 and stride != expected:
@@ -191,7 +175,7 @@ class Strided(LazyTensor):
         return True
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        if out.dtype == self.dtype and is_plain_memory(out) and self._is_run(box.shape):
+        if out.dtype == self.dtype and is_plain_memory(out) and self._is_consecutive(box.shape):
             self._read_flat(self._first(box), out, sparse)
             return
         # Pass through a small buffer, in the order of the file even if the tensor was saved transposed.
@@ -217,14 +201,14 @@ class _Reshaped(Strided):
 
 
 def flat_views(shape: Shape, start: int, flat: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
-    """Given `flat`, the elements of a tensor of `shape` from `start` on, its boxes and a view for each."""
+    """Take `flat` as ``tensor.flatten()[start:stop]``, and pair each box that it covers with the view that holds it."""
     boxes = flat_range_boxes(shape, start, start + flat.numel())
     parts = flat.split([box.numel for box in boxes]) if boxes else ()
     return [(box, part.view(box.shape)) for box, part in zip(boxes, parts, strict=True)]
 
 
 class _View(LazyTensor):
-    """Each axis is an axis of the source, or new; `origin` is the corner in the source."""
+    """A slice or a permutation of `source` that starts at `origin`. `axes` has the source's axis, or None, for each."""
 
     def __init__(self, source: LazyTensor, shape: Shape, axes: Iterable[int | None], origin: Shape) -> None:
         self.sources, self.shape, self.dtype = [source], shape, source.dtype

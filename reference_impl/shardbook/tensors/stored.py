@@ -27,7 +27,7 @@ def checked_shape(shape: Iterable[Any], what: object) -> Shape:
 
 
 class StoredTensor(Strided):
-    """A tensor whose little-endian bytes lie in one record. `start` and `strides` count elements."""
+    """A tensor whose little-endian bytes lie in one record, a byte range with a CRC. `start` counts elements."""
 
     record: Record
 
@@ -51,9 +51,13 @@ class StoredTensor(Strided):
         self.record.read_into(start * self.dtype.itemsize, bytes_of(out))
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        if not self._is_columns(box):
+        if self._is_columns(box):
+            self._read_columns(box, out, sparse)
+        else:
             super().read_into(box, out)
-            return
+
+    def _read_columns(self, box: Box, out: torch.Tensor, sparse: bool) -> None:
+        """Read a part of each row, as a rank does whose tensor is split along the last axis."""
         size = self.dtype.itemsize
         row_bytes, stride = box.shape[-1] * size, self.strides[-2] * size
         rows = max(1, min(box.shape[-2], BLOCK_BYTES // row_bytes))
