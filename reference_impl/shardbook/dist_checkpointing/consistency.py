@@ -23,7 +23,7 @@ Summaries = dict[str, str]
 
 
 def warn_of_differences(common_state: Any, team: Team) -> None:
-    """Collective. While the ranks agree, this is one exchange of one digest each."""
+    """Name the values that differ from rank 0's. Collective. While the ranks agree, each sends only one digest."""
     if team.size == 1:
         return
     summaries = dict(_summaries(common_state, ()))
@@ -39,7 +39,7 @@ def warn_of_differences(common_state: Any, team: Team) -> None:
 
 
 def _summaries(value: Any, path: Path, above: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
-    """One for each entry of the plain containers. Any other object is a single entry, whatever it holds."""
+    """The path and a checksum of each entry of nested dicts and lists. Any other object is a single entry."""
     entries: Iterable[tuple[Any, Any]]
     if isinstance(value, (dict, argparse.Namespace, types.SimpleNamespace)):
         entries = (value if isinstance(value, dict) else vars(value)).items()
@@ -79,7 +79,7 @@ def _one_rank_for_each_digest(digests: list[bytes]) -> set[int] | None:
 
 
 def _differing_keys(summaries_by_rank: list[Summaries]) -> list[str]:
-    """A key that rank 0 alone has is not among them, since nothing is lost."""
+    """The keys whose values some rank would lose. One that only rank 0 has is saved, and so is not among them."""
     first_ranks: dict[str, int] = {}
     for rank, summaries in enumerate(summaries_by_rank):
         for key, summary in summaries.items():

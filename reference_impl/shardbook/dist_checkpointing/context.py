@@ -13,7 +13,7 @@ _Shards = TypeVar("_Shards", bound=Shards)
 
 
 class Job:
-    """What the steps of one call share."""
+    """What the steps of one save or load share. Megatron's strategies take only a path, so it travels inside that."""
 
     def __init__(self, location: Location, output: Output | None = None, verify: bool = True) -> None:
         self.location, self.verify = location, verify

@@ -69,11 +69,7 @@ def map_with_path(function: Callable[[Path, Any], Any], tree: Any, path: Path = 
 
 def dict_list_map_outplace(f: Callable[[Any], Any], x: Any) -> Any:
     """A new tree with ``f(leaf)`` in the place of each leaf."""
-    if isinstance(x, dict):
-        return {key: dict_list_map_outplace(f, value) for key, value in x.items()}
-    if isinstance(x, list):
-        return [dict_list_map_outplace(f, value) for value in x]
-    return f(x)
+    return map_with_path(lambda _, leaf: f(leaf), x)
 
 
 def dict_list_map_inplace(f: Callable[[Any], Any], x: Any) -> Any:

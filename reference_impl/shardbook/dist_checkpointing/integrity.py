@@ -8,7 +8,7 @@ from shardbook.formats.distributed.torch_dist import INDEX
 from shardbook.storage.commit import Stage
 from shardbook.storage.location import Location
 
-_NAME = "integrity.json"
+INTEGRITY = "integrity.json"
 
 
 def _sha256(location: Location) -> str:
@@ -25,20 +25,30 @@ def write_digests(stage: Stage) -> None:
             files |= digests
         # A user's strategy may have written files by itself.
         files |= {name: _sha256(output.location / name) for name in output.location.files() if name not in files}
-        output.write_bytes(_NAME, json.dumps({"algorithm": "sha256", "files": files}, indent=2).encode())
+        output.write_bytes(INTEGRITY, json.dumps({"algorithm": "sha256", "files": files}, indent=2).encode())
 
     stage.team.agree({name: _sha256(output.location / name) for name in output.written}, write)
 
 
+def read_digests(folder: Location) -> dict[str, str]:
+    """The SHA-256 that ``integrity.json`` lists for each file."""
+    file = (folder / INTEGRITY).file()
+    body = file.read_json()
+    with parsing(file, "Megatron's list of SHA-256 digests"):
+        if body["algorithm"] != "sha256":
+            raise ValueError(f"it names the algorithm {body['algorithm']!r}")
+        return {name: digest.lower() for name, digest in body["files"].items()}
+
+
+def check_digest(file: Location, expected: str | None) -> None:
+    if expected is not None and expected != _sha256(file):
+        raise DamagedCheckpointError(
+            f"{file} is corrupt, or was changed after it was saved: its SHA-256 is not the one in {INTEGRITY}. "
+            f"If the change was meant, delete {INTEGRITY}."
+        )
+
+
 def check_index(folder: Location) -> None:
     """Check the index, if it has a digest. All else that a load reads has CRCs, which cost far less to check."""
-    if not (folder / _NAME).is_file():
-        return
-    with parsing(folder / _NAME, "Megatron's list of SHA-256 digests"):
-        listed = (folder / _NAME).file().read_json()
-        expected = listed["files"].get(INDEX) if listed["algorithm"] == "sha256" else None
-    if expected is not None and expected != _sha256(folder / INDEX):
-        raise DamagedCheckpointError(
-            f"{folder / INDEX} is corrupt, or was changed after it was saved: its SHA-256 is not the one in {_NAME}. "
-            f"If the change was meant, delete {_NAME}."
-        )
+    if (folder / INTEGRITY).is_file():
+        check_digest(folder / INDEX, read_digests(folder).get(INDEX))

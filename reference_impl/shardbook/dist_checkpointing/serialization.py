@@ -180,7 +180,10 @@ def _divide(shards: dict[Path, Any], sharded_strategy: Any) -> tuple[dict[Path, 
 
 
 def _commit_after(request: AsyncRequest, stage: Stage, commit: Callable[[], None]) -> AsyncRequest:
-    """Commit from the background too, unless the strategy has last steps of its own for the training thread."""
+    """Extend a strategy's request so that it also commits the checkpoint, or removes the staged files if it fails.
+
+    The commit runs in the background too, unless the strategy has finalize functions, which must come before it.
+    """
     stage.team = stage.team.for_background()
 
     def forget() -> None:
@@ -219,7 +222,7 @@ def _commit_after(request: AsyncRequest, stage: Stage, commit: Callable[[], None
 
 
 class _InThisProcess:
-    """Does nothing in the workers of Megatron's queue, which are forked or sent a pickle and cannot reach the ranks."""
+    """A function that runs only in this process. The workers of Megatron's queue cannot reach the other ranks."""
 
     def __init__(self, function: Callable[[], None]) -> None:
         self._function, self._pid = function, os.getpid()

@@ -26,7 +26,7 @@ _ABSENT = object()
 
 
 class Parts:
-    """A sharded state dict, which is not changed, with its factories built. Creating it is collective."""
+    """A sharded state dict, sorted into shards and common state. Creating one is collective, and changes nothing."""
 
     def __init__(self, sharded_state_dict: ShardedStateDict, team: Team) -> None:
         if not isinstance(sharded_state_dict, dict):
@@ -45,6 +45,7 @@ class Parts:
             shard.replica_id = 0 if first else 1
 
     def _build(self, path: Path, leaf: Any) -> Any:
+        """Turn a leaf into our own wrappers, running its factory if it is one, and enter them in `shards`."""
         if type(leaf) is not ShardedTensor:  # a shortcut for most leaves, since training waits for this
             leaf = adopt(leaf, path)
         if not isinstance(leaf, (ShardedTensor, ShardedObject, ShardedTensorFactory)):
@@ -88,6 +89,7 @@ class Parts:
         return {} if result is _ABSENT else result
 
     def _assemble(self, wanted: Any, common: Any, loaded: dict[Path, Any], path: Path) -> Any:
+        """Walk the request and the stored common state together. `_ABSENT` marks a place that neither fills."""
         if isinstance(wanted, ShardedBase):
             value = loaded.get(path, _ABSENT)
             if isinstance(wanted, ShardedTensor):
@@ -118,7 +120,7 @@ class Parts:
         return value
 
     def _fill_if_opaque(self, wanted: ShardedTensor | ShardedTensorFactory, loaded: Any) -> Any:
-        """Strategies fill ordinary tensors in place. For an opaque one they only return the values."""
+        """Copy loaded values into a subclass such as an FP8 parameter, which a strategy cannot fill in place."""
         data: Any = wanted.data
         if not is_opaque(data) or not isinstance(loaded, torch.Tensor) or loaded.shape != data.shape:
             return loaded
@@ -145,7 +147,7 @@ def _is_wrapped(leaf: Any) -> bool:
 
 
 def _line_up(wanted: list[Any], common: Any, path: Path) -> list[Any]:
-    """The stored common part of each item of a list. Saving closed the gaps that wholly sharded items left."""
+    """Match a list's items with the stored common list, from which the items that were only shards are missing."""
     if not isinstance(common, list):
         return [_ABSENT] * len(wanted)
     if len(common) == len(wanted):

@@ -77,7 +77,7 @@ def compare_keys(strict: StrictHandling, wanted: set[str], stored: set[str], tea
 
 
 def claims_of(shards: Iterable[ShardedTensor | ShardedObject]) -> Claims:
-    """All that the leader needs to know of one rank's shards."""
+    """What rank 0 needs to know of this rank's shards to check that every tensor is covered."""
     claims: Claims = {}
     for shard in shards:
         dtype, boxes = (shard.dtype, shard.boxes) if isinstance(shard, ShardedTensor) else ("objects", [shard.box])
@@ -126,7 +126,7 @@ def _check_cover(key: str, shape: Shape, held: list[tuple[int, Any]]) -> None:
 
 
 def validate_access(shards: Iterable[ShardedTensor | ShardedObject], team: Team) -> None:
-    """Run `check_claims` on everybody's shards, unless they are the ones it passed last time. Collective."""
+    """Run `check_claims` on everybody's shards, unless they are the same as last time. Collective."""
     team.plan(claims_of(shards), check_claims)
 
 
@@ -134,8 +134,6 @@ def require_loadable(shards: Iterable[ShardedTensor | ShardedObject]) -> None:
     """Refuse to save a shard that ``load`` would refuse, or not find."""
     shapes = {}
     for shard in shards:
-        if not isinstance(shard.key, str):
-            raise CheckpointError(f"A shard's key must be text, not {shard.key!r}.")
         if isinstance(shard, ShardedTensor):
             shapes[tuple(shard.global_shape)] = shard.key
         elif shard.unique_key == COMMON_OBJECT:

@@ -1,5 +1,6 @@
 """Which parts of a checkpoint are optimizer state, and in which format."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.errors import CheckpointError, parsing
 from shardbook.models.ledger import Ledger
+from shardbook.storage.unpickle import levels
 
 _OPTIMIZER = re.compile(
     # These names can mean nothing else.
@@ -72,15 +74,9 @@ def without_optimizer(checkpoint: Checkpoint, ledger: Ledger | None = None, reas
 
 def _distributed_states(checkpoint: Checkpoint) -> Iterator[dict[Any, Any]]:
     """The common state of each DistributedOptimizer. Chained optimizers and Lightning nest them in lists or dicts."""
-    level = [value for name, value in checkpoint.common.items() if is_optimizer_state(name)]
-    for _ in range(3):
+    optimizers = [value for name, value in checkpoint.common.items() if is_optimizer_state(name)]
+    for level in itertools.islice(levels(optimizers), 4):
         yield from (each for each in level if isinstance(each, dict) and _TYPE_FIELD in each)
-        containers = [each.values() if isinstance(each, dict) else each for each in level if _is_container(each)]
-        level = list({id(child): child for children in containers for child in children}.values())
-
-
-def _is_container(value: Any) -> bool:
-    return isinstance(value, dict | list | tuple)
 
 
 def optimizer_format(checkpoint: Checkpoint) -> OptimizerFormat | None:
@@ -94,7 +90,8 @@ def optimizer_format(checkpoint: Checkpoint) -> OptimizerFormat | None:
     if any(name in checkpoint.tensors for name in names):
         return OptimizerFormat("per-parameter", _ANY, master_weights=any(map(_MASTER_WEIGHT.search, names)))
     if names or any(
-        is_optimizer_state(name) and _is_container(each) and each for name, each in checkpoint.common.items()
+        is_optimizer_state(name) and isinstance(each, dict | list | tuple) and each
+        for name, each in checkpoint.common.items()
     ):
         return OptimizerFormat("unnamed", (), "the file does not say which weight each state belongs to", False)
     return None

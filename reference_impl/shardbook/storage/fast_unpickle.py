@@ -31,6 +31,7 @@ _HARMLESS_RUN = _harmless_run()
 
 
 def _check_instructions(data: bytes) -> None:
+    """Refuse a pickle that could crash C's unpickler. The pattern skips the instructions that cannot."""
     stream = io.BytesIO(data)
     while match := _HARMLESS_RUN.match(data, stream.tell()):
         stream.seek(match.end())
@@ -49,11 +50,11 @@ class _RecordUnpickler(pickle.Unpickler):
         self.names: set[str] = set()
 
     def find_class(self, module: str, name: str) -> Any:
-        self.names.add(f"{module}.{name}")
         if (module, name) == ("torch", "Size"):
             return tuple
         if dtype := named_dtype(module, name):
             return dtype
+        self.names.add(f"{module}.{name}")
         # A new class each time, so that nothing a file does to it outlasts the file.
         methods: dict[str, Any] = {"__init__": lambda self, *args: None, "__setitem__": lambda self, key, value: None}
         if name == "TensorProperties":  # the one record whose state is a tuple, of which the dtype comes first
@@ -64,7 +65,7 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 def load_records(data: bytes, source: object) -> tuple[Any, set[str]]:
-    """The value, and the names of all the classes and functions that the pickle asked for."""
+    """The value, and the classes and functions that the pickle named, apart from dtypes and sizes."""
     limits.enforce(f"The size of {source}", len(data), limits.PICKLE_BYTES)
     if len(data) < _SMALL_BYTES:
         Unpickler(io.BytesIO(data), source).load()

@@ -171,7 +171,8 @@ def _allowed_by_caller() -> dict[str, Any]:
 class Unpickler(pickle._Unpickler):
     """Python's own pickle machine, with every instruction that could run code replaced.
 
-    `functions` are stand-ins by name; one that returns NotImplemented leaves a placeholder.
+    `functions` are ours to call in the place of those that the pickle names. If one returns NotImplemented, the
+    result is a placeholder. `storage` makes what a tensor's reference to its data stands for.
     """
 
     dispatch = dict(pickle._Unpickler.dispatch)
@@ -180,8 +181,17 @@ class Unpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, stream: IO[bytes], source: object, functions: Mapping[str, Callable[..., Any]] | None = None):
+    def __init__(
+        self,
+        stream: IO[bytes],
+        source: object,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+        storage: Callable[[Any], Any] = lambda _: None,
+    ):
         super().__init__(stream, encoding="utf-8")
+        #: Every name that became a placeholder, even if the pickle then discarded it.
+        self.foreign: set[str] = set()
+        self.persistent_load = storage  # type: ignore[method-assign, assignment]
         self._source = source
         self._functions = {**_FUNCTIONS, **(functions or {})}
         self._allowed: dict[str, Any] | None = None
@@ -215,9 +225,11 @@ class Unpickler(pickle._Unpickler):
             if full_name in self._allowed:
                 self._trusted.append(self._allowed[full_name])
                 return self._allowed[full_name]
+        self.foreign.add(f"{module}.{name}")
         return Placeholder(module, name)
 
     def _make(self, maker: Any, made_by: Literal["call", "new"], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Answer a pickle's request to call `maker`: with real data if that is known to be safe, else a placeholder."""
         if not isinstance(args, tuple):
             raise pickle.UnpicklingError("the arguments of a call are not a tuple")
         if any(maker is trusted for trusted in self._trusted):
@@ -251,6 +263,7 @@ class Unpickler(pickle._Unpickler):
         self.stack[-1] = self._make(self.stack[-1], "new", args, dict(kwargs))
 
     def _build(self) -> None:
+        """Give an object its saved state, without calling a ``__setstate__`` that the caller has not allowed."""
         target, state = self.stack[-2:]
         if any(type(target) is trusted for trusted in self._trusted):
             pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]

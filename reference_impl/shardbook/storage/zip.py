@@ -1,5 +1,6 @@
 """The uncompressed zip that ``torch.save`` writes, whose CRCs PyTorch stores and never checks."""
 
+import io
 import struct
 import zipfile
 from typing import NamedTuple
@@ -50,6 +51,12 @@ class ZipReader:
                 raise ValueError(f"the header of {name} is not where the directory says")
             start = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
             return Record(self.file, start, entry.file_size, entry.CRC if self._has_crcs else None, name)
+
+    def pickle(self) -> io.BytesIO:
+        """The pickle of the saved object, whose tensors refer to the other records."""
+        record = self.record("data.pkl")
+        limits.enforce(f"The size of the pickle in {self.file}", record.length, limits.PICKLE_BYTES)
+        return io.BytesIO(record.read_bytes())
 
 
 class _Entry(NamedTuple):

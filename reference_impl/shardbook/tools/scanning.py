@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from shardbook.errors import CheckpointError
+from shardbook.formats.torchfile.saving import Advance
 from shardbook.storage.threads import in_threads
 from shardbook.tensors import bytes_of, dtype_name, is_packed
 from shardbook.text import parse_size
@@ -41,7 +42,7 @@ def for_each(work: Callable[[T], R], jobs: Sequence[T], size: Callable[[T], int]
     return [result for pile in piles for result in pile]
 
 
-def meter(progress: Progress | None, total: int) -> Callable[[int], None]:
+def meter(progress: Progress | None, total: int) -> Advance:
     """Turn ``progress(done, total)`` into a function of the bytes just handled."""
     done, lock = 0, threading.Lock()
 

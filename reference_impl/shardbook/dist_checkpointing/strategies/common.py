@@ -18,12 +18,10 @@ from shardbook.team import Team
 class TorchCommonSaveStrategy(SaveCommonStrategy):
     """Writes rank 0's common state to ``common.pt``."""
 
+    can_handle_sharded_objects = True
+
     def __init__(self, backend: str = "torch", version: int = 1) -> None:
         super().__init__(backend, version)
-
-    @property
-    def can_handle_sharded_objects(self) -> bool:
-        return True
 
     def save_common(self, common_state_dict: StateDict, checkpoint_dir: Path) -> None:
         if Team.current().leads:
@@ -43,9 +41,7 @@ def _save(value: object, checkpoint_dir: Path, name: str) -> None:
 class TorchCommonLoadStrategy(LoadCommonStrategy):
     """Reads ``common.pt``, or the object that took its place in Megatron 0.19, and runs no code from either."""
 
-    @property
-    def can_handle_sharded_objects(self) -> bool:
-        return True
+    can_handle_sharded_objects = True
 
     def load_common(self, checkpoint_dir: Path) -> StateDict:
         job = Job.of(checkpoint_dir)

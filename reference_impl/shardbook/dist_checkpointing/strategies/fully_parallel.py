@@ -56,7 +56,7 @@ def _deal(holders: dict[_ShardId, list[int]]) -> dict[_ShardId, int]:
 
 
 def _assign_writers(is_main_by_rank: list[dict[_ShardId, bool]]) -> list[set[_ShardId]]:
-    """A shard whose main replica is outside this group is another group's to write."""
+    """The shards that each rank writes. One whose main replica is outside this group is left to another group."""
     ours = {shard_id for is_main in is_main_by_rank for shard_id in is_main if is_main[shard_id]}
     assigned: list[set[_ShardId]] = [set() for _ in is_main_by_rank]
     for shard_id, rank in _deal(

@@ -21,6 +21,7 @@ class TorchDistSaveShardedStrategy(BuiltInSaveStrategy):
     """
 
     _backend = "torch_dist"
+    can_handle_sharded_objects = True
 
     def __init__(
         self,
@@ -34,10 +35,6 @@ class TorchDistSaveShardedStrategy(BuiltInSaveStrategy):
         block_size: int | None = None,
     ) -> None:
         super().__init__(backend, version, thread_count, block_size)
-
-    @property
-    def can_handle_sharded_objects(self) -> bool:
-        return True
 
     def _write(self, pieces: list[Piece], objects: dict[str, bytes], output: Output, options: WriteOptions) -> None:
         torch_dist.write_shards(pieces, objects, output, options)
@@ -55,6 +52,7 @@ class TorchDistLoadShardedStrategy(BuiltInLoadStrategy):
 
     _backend = "torch_dist"
     _reader = torch_dist.TorchDistShards
+    can_handle_sharded_objects = True
 
     def __init__(
         self,
@@ -65,7 +63,3 @@ class TorchDistLoadShardedStrategy(BuiltInLoadStrategy):
         stream_ckpt_dequant: bool = True,
     ) -> None:
         super().__init__(thread_count=thread_count, block_size=block_size)
-
-    @property
-    def can_handle_sharded_objects(self) -> bool:
-        return True

@@ -15,15 +15,17 @@ from shardbook.storage.record import Record
 from shardbook.tensors import LazyTensor, StoredTensor, bytes_of
 
 _CRC_FOLLOWS = b"PK\x07\x08"
-
-
 #: Up to this size, reading a chunk costs less than working out which of its bytes to read.
 _SMALL_BYTES = 32 << 10
 
 
 @dataclass
 class Framing:
-    """What parsing one archive taught us about every other that has the same bytes before its data."""
+    """Where the data lies in a chunk's archive.
+
+    Parsing a zip and a pickle for every chunk is what makes loading slow. Chunks of one shape and dtype begin with the
+    same bytes, `head`, so only the first is parsed, and the others are compared with it.
+    """
 
     head: bytes
     data_length: int
@@ -100,6 +102,7 @@ class Item(LazyTensor):
         return True
 
     def stored(self) -> StoredTensor:
+        """The chunk's data as a byte range of its file."""
         if self._stored is None:
             self._stored = self._recognise() or self._parse()
             self.record = self._stored.record

@@ -28,7 +28,6 @@ _EXPECTED_NAMES = (
     "torch.distributed.checkpoint.",
     "torch.distributed._shard.checkpoint.",  # the package's name in PyTorch 1.13
     "torch.distributed._shard.sharded_tensor.metadata.",  # where the early versions kept TensorProperties
-    "torch.Size",
     "torch.serialization._get_layout",
     "pathlib.",
     "collections.OrderedDict",
@@ -38,6 +37,8 @@ _EXPECTED_NAMES = (
 
 @dataclass
 class Metadata:
+    """What the index says."""
+
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     objects: dict[str, Span] = field(default_factory=dict)
     #: The logical shapes of tensors that Megatron 0.8 to 0.15 stored flattened.
@@ -52,12 +53,10 @@ class Metadata:
 
 @without_collections()
 def decode(data: bytes, source: object) -> Metadata:
+    """Read the index that any version of PyTorch or Megatron wrote, without importing the classes that it names."""
     with parsing(source, "the metadata of a distributed checkpoint"):
         root, names = load_records(data, source)
         foreign = sorted(name for name in names if not name.startswith(_EXPECTED_NAMES) and name.count(".") > 0)
-        foreign = [
-            name for name in foreign if not isinstance(vars(torch).get(name.removeprefix("torch.")), torch.dtype)
-        ]
         if not hasattr(root, "state_dict_metadata"):
             raise ValueError(f"it holds no list of tensors; it names {foreign[:5]}, none of which was run")
         limits.enforce(f"The number of chunks in {source}", len(root.storage_data), limits.CHUNKS)
@@ -114,7 +113,7 @@ def merged(indexes: Sequence[Metadata], source: object) -> Metadata:
 # and gives only the fields that every PyTorch from 2.3 on knows, whichever one is installed.
 
 _PACKAGE = "torch.distributed.checkpoint."
-_REMEMBERED: dict[str, bytes] = {}
+_REMEMBERED: dict[bytes, bytes] = {}
 _PREAMBLE = bytearray(pickle.PROTO + b"\x04")
 
 
@@ -139,10 +138,10 @@ def _global(name: str) -> bytes:
 def _once(value: bytes) -> bytes:
     """Define a value at the start of the pickle, and return the two bytes that fetch it."""
     slot = bytes([len(_REMEMBERED)])
-    if value.hex() not in _REMEMBERED:
+    if value not in _REMEMBERED:
         _PREAMBLE.extend(value + pickle.BINPUT + slot + pickle.POP)
-        _REMEMBERED[value.hex()] = pickle.BINGET + slot
-    return _REMEMBERED[value.hex()]
+        _REMEMBERED[value] = pickle.BINGET + slot
+    return _REMEMBERED[value]
 
 
 def _template(name: str, *attributes: str) -> bytes:
@@ -177,6 +176,7 @@ def _properties(dtype: torch.dtype) -> bytes:
 
 
 def encode(tensors: Mapping[str, TensorEntry], objects: Mapping[str, Span]) -> bytes:
+    """The pickle of PyTorch's ``Metadata`` for these tensors and objects."""
     preamble, slots = bytearray(_PREAMBLE), itertools.count(len(_REMEMBERED))
 
     def shared(spell: Callable[[Any], bytes]) -> Callable[[Any], bytes]:

@@ -49,14 +49,13 @@ COMMON_OBJECT = "common_state/shard_0_1"
 def detect(location: Location) -> Found:
     if not location.is_dir():
         return NONE
-    backend, has_common = recorded_backend(location), (location / COMMON).is_file()
-    if backend or (backend is not None and has_common):
-        return NONE if backend == "zarr" else WHOLE  # another backend's is refused when it is read
-    if index_names(location):
-        return without_marker(location) if has_common else WHOLE
-    return (
-        without_marker(location) if has_common or any(name.endswith(".distcp") for name in location.names()) else NONE
-    )
+    if backend := recorded_backend(location):
+        return NONE if backend == "zarr" else WHOLE  # an unknown backend is refused when it is read
+    if (location / COMMON).is_file():  # Megatron's, whose marker is missing, or is there and corrupt
+        return without_marker(location) if backend is None else WHOLE
+    if index_names(location):  # plain DCP has no marker
+        return WHOLE
+    return without_marker(location) if any(name.endswith(".distcp") for name in location.names()) else NONE
 
 
 def index_names(folder: Location) -> list[str]:
@@ -81,6 +80,8 @@ def read(location: Location) -> Checkpoint:
 
 
 class _Chunked(Mosaic):
+    """A tensor whose tiles are chunks in ``.distcp`` files."""
+
     @property
     def boxes_by_rank(self) -> dict[int, list[Box]]:
         """What each rank wrote, going by the names of the data files."""
@@ -94,6 +95,8 @@ class _Chunked(Mosaic):
 
 
 class TorchDistShards(Shards):
+    """The tensors and objects that a folder's index lists."""
+
     def __init__(self, folder: Location, verify: bool = True) -> None:
         super().__init__(folder, verify)
         self._files: dict[str, File] = {}
@@ -147,6 +150,7 @@ class TorchDistShards(Shards):
         return file
 
     def tensor(self, key: str) -> Mosaic:
+        """Piece a tensor together from the chunks that the index lists. No data is read."""
         shape, dtype, chunks = self.metadata.tensors[key]
         tiles = []
         for box, span in chunks:
@@ -227,7 +231,7 @@ Written = tuple[str, Span, tuple[Shape, torch.dtype, Box] | None]
 
 
 def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: Output, options: WriteOptions) -> None:
-    """Write this rank's data files, then the index of everybody's. Collective."""
+    """Append this rank's chunks to its data files, and then have rank 0 write where every chunk is. Collective."""
 
     def size(job: Piece | tuple[str, bytes]) -> int:
         return job.data.nbytes if isinstance(job, Piece) else len(job[1])
@@ -270,7 +274,7 @@ def _in_boxes(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 
 def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
-    """The ``.metadata`` file for the leader to write, and nothing for the other ranks."""
+    """From what each rank wrote, the ``.metadata`` file for rank 0 to write, and None for each other rank."""
     tensors: dict[str, TensorEntry] = {}
     objects: dict[str, Span] = {}
     seen = set()

@@ -6,7 +6,6 @@ from typing import IO, Any
 
 import torch
 
-from shardbook import limits
 from shardbook.checkpoint import SavedObject
 from shardbook.errors import CheckpointError, parsing, some
 from shardbook.storage.location import File, MemoryFile
@@ -51,11 +50,9 @@ def torch_load(file: File, lazy: bool = False, verify: bool = True) -> Any:
 
 
 def dry_run(pickled: bytes, source: object) -> None:
-    """Unpickle as `torch_load` would, for its refusals alone. Nothing stands in for each tensor."""
+    """Raise if `torch_load` would refuse this pickle. Each tensor is read as None, since its data is not at hand."""
     rebuilders = [f"torch._utils._rebuild_{kind}" for kind in ("tensor_v2", "tensor_v3", "parameter")]
-    machine = Unpickler(io.BytesIO(pickled), source, dict.fromkeys(rebuilders, lambda *_: None))
-    machine.persistent_load = lambda _: None  # type: ignore[method-assign, assignment]
-    machine.load()
+    Unpickler(io.BytesIO(pickled), source, dict.fromkeys(rebuilders, lambda *_: None)).load()
 
 
 def saved_object(file: File, in_list: bool = False) -> SavedObject:
@@ -79,6 +76,8 @@ class Storage:
 
 
 class _Loader:
+    """Reads one file, with methods of its own in the place of the functions that PyTorch rebuilds tensors with."""
+
     def __init__(self, file: File, lazy: bool, verify: bool) -> None:
         self._file, self._lazy, self._verify = file, lazy, verify
         self._zip = ZipReader(file) if file.head(4) == MAGIC else None
@@ -96,9 +95,7 @@ class _Loader:
                 f"{self._file} is a zip archive that torch.save did not write: it holds {some(self._zip.names)}. "
                 "If a checkpoint is inside, unpack it first."
             )
-        pickled = self._zip.record("data.pkl")
-        limits.enforce(f"The size of the pickle in {self._file}", pickled.length, limits.PICKLE_BYTES)
-        return self._unpickle(io.BytesIO(pickled.read_bytes()))
+        return self._unpickle(self._zip.pickle())
 
     def _load_legacy(self) -> Any:
         """Five pickles (magic, version, platform, the object, its storages' keys), then each storage."""
@@ -128,9 +125,7 @@ class _Loader:
             "torch._utils._rebuild_parameter_with_state": self._parameter,
             "torch._tensor._rebuild_from_type_v2": self._tensor_with_attributes,
         }
-        machine = Unpickler(stream, self._file, functions)  # type: ignore[arg-type]
-        machine.persistent_load = self._storage  # type: ignore[method-assign, assignment]
-        return machine.load()
+        return Unpickler(stream, self._file, functions, self._storage).load()  # type: ignore[arg-type]
 
     def _storage(self, reference: tuple[Any, ...]) -> Storage:
         _, kind, key, _device, elements, *view = reference

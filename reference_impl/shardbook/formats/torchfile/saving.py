@@ -31,7 +31,9 @@ from shardbook.tensors import (
     zeros,
 )
 
-Progress = Callable[[int], None]
+#: Called with the number of bytes just handled. A tool's ``progress(done, total)`` is made into one by `meter`.
+Advance = Callable[[int], None]
+Progress = Advance
 AnyTensor = torch.Tensor | LazyTensor
 _SMALL_BYTES = 16 << 10  # copying so few costs less than writing them apart from their framing
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
@@ -48,9 +50,7 @@ def byte_blocks(tensor: AnyTensor, block_bytes: int = BLOCK_BYTES) -> Iterator[m
         yield bytes_of(block)
 
 
-def write_tensor(
-    sink: Sink, tensor: AnyTensor, block_bytes: int = BLOCK_BYTES, progress: Progress | None = None
-) -> int:
+def write_tensor(sink: Sink, tensor: AnyTensor, block_bytes: int = BLOCK_BYTES, progress: Advance | None = None) -> int:
     """Append the tensor's bare bytes, and return their CRC-32."""
     digests = []
     for block in byte_blocks(tensor, block_bytes):
@@ -162,7 +162,7 @@ def _opening(framer: ZipFramer, pickled: bytes) -> bytes:
     return framer.small("data.pkl", pickled) + framer.small("byteorder", b"little") + framer.small("version", b"3\n")
 
 
-def torch_save(value: Any, sink: Sink, block_bytes: int = BLOCK_BYTES, progress: Progress | None = None) -> None:
+def torch_save(value: Any, sink: Sink, block_bytes: int = BLOCK_BYTES, progress: Advance | None = None) -> None:
     """As ``torch.save``. `value` may hold lazy tensors and placeholders; a tensor that appears twice is tied."""
     pickled, tensors = _pickled(value)
     _require_loadable(pickled, tensors)
@@ -189,7 +189,7 @@ def object_bytes(entry: Any, in_list: bool) -> bytes:
     return torch_bytes([value] if in_list else value)
 
 
-def write_archive(sink: Sink, tensor: AnyTensor, shape: Shape, block_bytes: int, progress: Progress | None) -> None:
+def write_archive(sink: Sink, tensor: AnyTensor, shape: Shape, block_bytes: int, progress: Advance | None) -> None:
     """Append what ``torch.save`` would write for this tensor alone, given `shape`."""
     head, tail = tensor_framing(shape, tensor.dtype)
     if isinstance(tensor, torch.Tensor) and tensor.nbytes <= _SMALL_BYTES and is_plain_memory(tensor) and not progress:
@@ -202,9 +202,10 @@ def write_archive(sink: Sink, tensor: AnyTensor, shape: Shape, block_bytes: int,
 
 @functools.lru_cache(maxsize=4096)
 def tensor_framing(shape: Shape, dtype: torch.dtype) -> tuple[bytes, tuple[bytes, bytes, bytes]]:
-    """What goes before a lone tensor's data, and the three pieces that its CRC joins to go after it.
+    """The bytes that ``torch.save`` puts before and after the data of a lone tensor.
 
-    This depends on shape and dtype alone, so saving a chunk takes no pickling.
+    Those after it contain the data's CRC twice, so they come as the three pieces around those places. All of this
+    depends on shape and dtype alone, so saving a chunk takes no pickling.
     """
     stand_in = zeros(shape, dtype)
     pickled, _ = _pickled(stand_in)

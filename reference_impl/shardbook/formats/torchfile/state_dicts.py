@@ -1,4 +1,4 @@
-"""Between what ``torch.save`` was given, a nest of dicts, and a checkpoint's flat names."""
+"""Turn the nested dicts that ``torch.save`` was given into a checkpoint's flat names, and back."""
 
 import collections
 import itertools

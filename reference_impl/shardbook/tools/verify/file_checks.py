@@ -1,14 +1,12 @@
 """Checks on a checkpoint's files as files: manifests, the CRCs inside ``torch.save`` archives, and pickled names."""
 
 import bisect
-import hashlib
-import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 
-from shardbook import limits
+from shardbook.dist_checkpointing.integrity import INTEGRITY, check_digest, read_digests
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, printable
 from shardbook.formats.torchfile.loading import is_torch_file
 from shardbook.formats.trainers import files_of_save
@@ -18,10 +16,9 @@ from shardbook.storage.output import MANIFEST, Manifest
 from shardbook.storage.record import HashedRange, Record
 from shardbook.storage.sink import Digest
 from shardbook.storage.tar import as_folder
-from shardbook.storage.unpickle import Placeholder, Unpickler
+from shardbook.storage.unpickle import Unpickler
 from shardbook.storage.zip import MAGIC, ZipReader
 
-INTEGRITY = "integrity.json"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 _DEEPEST_FOLDER = 4
 # What the formats themselves are made of, and so not worth a mention.
@@ -94,7 +91,9 @@ class FileCheck:
             try:
                 hashed.finish(Record(file, 0, file.size, self.digest.crc))
             except DamagedCheckpointError as error:
-                raise _changed(file, f"CRC-32 is not the one in {MANIFEST}") from error
+                raise DamagedCheckpointError(
+                    f"{file} is corrupt, or was changed after it was saved: its CRC-32 is not the one in {MANIFEST}."
+                ) from error
         elif self.is_torch and file.head(len(MAGIC)) == MAGIC:
             with parsing(file, "a torch.save archive"):
                 archive, (label, start) = ZipReader(file), file.origin()
@@ -102,13 +101,8 @@ class FileCheck:
                     record.name = names.get((label, start + record.offset), record.name)
                     hashed.finish(record)
                     has_crcs |= record.crc is not None
-        if self.sha256 is not None and hashlib.file_digest(file.stream(), "sha256").hexdigest() != self.sha256:
-            raise _changed(file, f"SHA-256 is not the one in {INTEGRITY}")
+        check_digest(self.location, self.sha256)
         return self.listed or has_crcs
-
-
-def _changed(file: File, reason: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(f"{file} is corrupt, or was changed after it was saved: its {reason}.")
 
 
 @dataclass
@@ -143,22 +137,14 @@ class Listing:
                     for name, digest in Manifest.read(folder).files.items():
                         self.add(folder / name).digest = digest
                 elif child.name == INTEGRITY:
-                    self._read_integrity(folder)
+                    for name, sha256 in read_digests(folder).items():
+                        self.add(folder / name).sha256 = sha256
                 elif child.is_file() and not is_bookkeeping(child.name):
                     self.add(child)
                 elif depth and child.is_dir() and enters(str(child)) and not re.fullmatch(r"\..*|.*\.sync", child.name):
                     self._walk(child, enters, depth - 1)
             except CheckpointError as error:
                 self.errors.append(str(error))
-
-    def _read_integrity(self, folder: Location) -> None:
-        file = (folder / INTEGRITY).file()
-        body = file.read_json()
-        with parsing(file, "Megatron's list of SHA-256 digests"):
-            if body["algorithm"] != "sha256":
-                raise ValueError(f"it names the algorithm {body['algorithm']!r}")
-            for name, digest in body["files"].items():
-                self.add(folder / name).sha256 = digest.lower()
 
 
 def check_files(locations: Iterable[Location], quick: bool) -> Iterator[str]:
@@ -171,39 +157,17 @@ def check_files(locations: Iterable[Location], quick: bool) -> Iterator[str]:
             yield str(error)
 
 
-class _Census(Unpickler):
-    """Notes every foreign name as it is looked up, so that one whose result the pickle discards is seen too."""
-
-    def __init__(self, stream: IO[bytes], source: object) -> None:
-        super().__init__(stream, source)
-        self.names: set[str] = set()
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if isinstance(found, Placeholder) and not _ORDINARY_NAME.fullmatch(found.name):
-            self.names.add(printable(found.name))
-        return found
-
-    def persistent_load(self, _: Any) -> None:
-        return None
-
-
-def _pickles(file: File) -> Iterator[IO[bytes]]:
-    if file.head(len(MAGIC)) == MAGIC:
-        if "data.pkl" in (archive := ZipReader(file)).entries:
-            record = archive.record("data.pkl")
-            limits.enforce(f"The size of the pickle in {file}", record.length, limits.PICKLE_BYTES)
-            yield io.BytesIO(record.read_bytes())
-    elif is_torch_file(file):
-        yield from [file.stream()] * 5  # the older torch.save: five pickles in a row
-
-
 def foreign_classes(file: File) -> set[str]:
     """What ``pickle.load`` would import to read `file`, beyond plain data and tensors."""
     names: set[str] = set()
+    streams: list[IO[bytes]] = []
     with parsing(file, "a pickle"):
-        for stream in _pickles(file):
-            census = _Census(stream, file)
-            census.load()
-            names |= census.names
-    return names
+        if file.head(len(MAGIC)) != MAGIC:
+            streams = [file.stream()] * 5 if is_torch_file(file) else []  # the older torch.save: five pickles in a row
+        elif "data.pkl" in (archive := ZipReader(file)).entries:
+            streams = [archive.pickle()]
+        for stream in streams:
+            machine = Unpickler(stream, file)
+            machine.load()
+            names |= machine.foreign
+    return {printable(name) for name in names if not _ORDINARY_NAME.fullmatch(name)}

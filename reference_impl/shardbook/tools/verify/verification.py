@@ -11,6 +11,7 @@ import torch
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, printable, some
 from shardbook.formats import registry
+from shardbook.formats.torchfile.saving import Advance
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
 from shardbook.models.buckets import Padding, bucket_padding
@@ -150,7 +151,7 @@ def verify(
 
 
 def _open_what_remains(path: PathLike) -> Checkpoint:
-    """One lost file should not hide the damage in the others."""
+    """Open as much as can be opened, so that one lost file does not hide the damage in the others."""
     try:
         return registry.open(path)
     except DamagedCheckpointError as error:
@@ -167,6 +168,7 @@ def _open_what_remains(path: PathLike) -> Checkpoint:
 def _verify(
     checkpoint: Checkpoint, quick: bool, block_bytes: int, progress: Progress | None, team: Team
 ) -> Verification:
+    """Scan the tensors, then the objects, then whatever bytes of each file those two have not covered."""
     found, listing = _Findings(), Listing()
     if checkpoint.location is not None:
         listing.add_all(checkpoint.location)
@@ -208,7 +210,11 @@ def _touch(chunk: _Chunk, found: _Findings) -> None:
         chunk.tensor[(-1,) * chunk.tensor.ndim]
 
 
-def _scan(chunk: _Chunk, block_bytes: int, advance: Callable[[int], None], found: _Findings) -> None:
+def _scan(chunk: _Chunk, block_bytes: int, advance: Advance, found: _Findings) -> None:
+    """Read a chunk, which checks its CRC, and note NaN, Inf and zeros. They are judged once every chunk has been seen.
+
+    Megatron saves the padding between an optimizer's parameters as uninitialised memory, where NaN means nothing.
+    """
     has_values, non_finite, first_hole = False, None, None
     never_zero, may_be_padding = _NEVER_ZERO.match(chunk.name), chunk.box in chunk.padding.possible
     with found.noting_damage():
@@ -267,7 +273,7 @@ def _place(record: Record) -> tuple[str, int]:
 def _pool_hashes(
     chunks: list[_Chunk], listing: Listing, files: list[FileCheck], found: _Findings, team: Team
 ) -> Hashed:
-    """Hand what the scan has hashed to the ranks that check each file."""
+    """Send the CRCs of the byte ranges that this rank has read to the ranks that check each whole file."""
     hashed, records = Hashed(), {}
     for chunk in chunks:
         for record in records_of([chunk.tensor]):
@@ -345,7 +351,7 @@ def _report(checkpoint: Checkpoint, listing: Listing, found: _Findings, quick: b
 
 
 def _judge_non_finite(checkpoint: Checkpoint, found: _Findings) -> tuple[set[str], set[str]]:
-    """Errors and warnings. A tensor is judged whole, since one chunk of a mask may be all -inf."""
+    """Errors and warnings about NaN and Inf. A tensor is judged whole: one chunk of a mask may be all -inf."""
     by_tensor: dict[str, list[tuple[str, NonFinite]]] = {}
     for (name, _), finding in sorted(found.non_finite.items()):
         by_tensor.setdefault(name, []).append(finding)
