@@ -115,6 +115,11 @@ def test_a_tensor_that_cannot_be_read_is_listed_and_never_skipped(tmp_path, make
     assert not (tmp_path / "out").exists()
 
 
+def test_a_sparse_tensor_is_carried_into_another_ckpt(tmp_path):
+    shardbook.convert(saved(tmp_path / "a.pt", DENSE.to_sparse()), tmp_path / "b.ckpt", to="ckpt")
+    assert torch.equal(torch.load(tmp_path / "b.ckpt")["state_dict"]["layer.weight"].to_dense(), DENSE)
+
+
 def test_damage_inside_a_sparse_tensor_is_found(tmp_path):
     path = saved(tmp_path / "a.pt", (1234.5 * DENSE).to_sparse())
     path.write_bytes(path.read_bytes().replace(torch.tensor(1234.5).numpy().tobytes(), bytes(4)))

@@ -242,8 +242,10 @@ class Computed(LazyTensor):
 class Unreadable(LazyTensor):
     """A stored tensor whose values we cannot work out, such as a sparse one. It is listed, and refuses to be read."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, reason: str) -> None:
+    def __init__(self, shape: Shape, dtype: torch.dtype, reason: str, pickled: object) -> None:
         self.shape, self.dtype, self.reason = shape, dtype, reason
+        #: What its file said about it, which can be copied into another ``torch.save`` file.
+        self.pickled = pickled
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         raise CheckpointError(self.reason)

@@ -23,6 +23,7 @@ from shardbook.storage.zip import ZipFramer
 from shardbook.tensors import (
     BLOCK_BYTES,
     LazyTensor,
+    Unreadable,
     bytes_of,
     checked_shape,
     in_memory,
@@ -98,7 +99,7 @@ class _Pickler(pickle._Pickler):
             raise TypeError("sparse, quantized and meta tensors cannot be saved")
         if isinstance(value, Storage):
             raise TypeError("a storage that belongs to no tensor cannot be saved")
-        if not isinstance(value, AnyTensor):
+        if not isinstance(value, AnyTensor) or isinstance(value, Unreadable):
             return NotImplemented
         storage = _StorageOf(value, str(len(self.tensors)))
         self.tensors.append(value)
@@ -132,7 +133,10 @@ class _Pickler(pickle._Pickler):
             self.save(value.state)
             self.write(pickle.BUILD)
 
-    dispatch = {**pickle._Pickler.dispatch, Placeholder: _save_placeholder}  # type: ignore[dict-item]
+    def _save_unreadable(self, value: Unreadable) -> None:
+        self.save(value.pickled)
+
+    dispatch = {**pickle._Pickler.dispatch, Placeholder: _save_placeholder, Unreadable: _save_unreadable}  # type: ignore[dict-item]
 
 
 def _pickled(value: Any) -> tuple[bytes, list[AnyTensor]]:

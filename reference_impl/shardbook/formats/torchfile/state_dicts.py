@@ -78,6 +78,7 @@ def _unreadable(tensor: Placeholder, what: str) -> Unreadable:
         checked_shape([*shapes, *(x.shape for x in stored), ()][0], what),
         [*dtypes, *(x.dtype for x in stored), torch.uint8][0],
         f"{what} was saved as a {kind}, whose values cannot be read. Save it as an ordinary, dense tensor.",
+        tensor,
     )
 
 
