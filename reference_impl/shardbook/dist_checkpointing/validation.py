@@ -9,7 +9,7 @@ from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, i
 from shardbook.errors import ChangedError, CheckpointError, some
 from shardbook.formats.distributed.folder import COMMON
 from shardbook.formats.distributed.torch_dist import COMMON_OBJECT, INDEX
-from shardbook.geometry import Box, Shape, find_flaw
+from shardbook.geometry import Box, Shape, find_flaws
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST
@@ -77,7 +77,7 @@ def compare_keys(strict: StrictHandling, wanted: set[str], stored: set[str], tea
 
 
 def claims_of(shards: Iterable[ShardedTensor | ShardedObject]) -> Claims:
-    """All that the leader needs to know of one rank's shards."""
+    """What rank 0 needs to know of this rank's shards to check that every tensor is covered."""
     claims: Claims = {}
     for shard in shards:
         dtype, boxes = (shard.dtype, shard.boxes) if isinstance(shard, ShardedTensor) else ("objects", [shard.box])
@@ -110,21 +110,23 @@ def check_claims(claims_by_rank: list[Claims]) -> list[None]:
 
 
 def _check_cover(key: str, shape: Shape, held: list[tuple[int, Any]]) -> None:
-    flaw = find_flaw(shape, [box for _, box in held])
-    if flaw and flaw.holders:
-        raise CheckpointError(
-            f"Overlap in {key!r}: the region {flaw.region} has a main replica on each of ranks "
-            f"{some(held[index][0] for index in flaw.holders)}. Give every copy but one a replica_id other than 0."
+    flaws, findings = find_flaws(shape, [box for _, box in held]), []
+    if overlap := next((flaw for flaw in flaws if flaw.holders), None):
+        findings.append(
+            f"Overlap in {key!r}: the region {overlap.region} has a main replica on each of ranks "
+            f"{some(held[index][0] for index in overlap.holders)}. Give every copy but one a replica_id other than 0."
         )
-    if flaw:
-        raise CheckpointError(
-            f"Gap in {key!r}: no main replica holds the region {flaw.region} of the global shape {shape}. "
+    if gap := next((flaw for flaw in flaws if not flaw.holders), None):
+        findings.append(
+            f"Gap in {key!r}: no main replica holds the region {gap.region} of the global shape {shape}. "
             "Check the offsets, and that one copy of each shard has replica_id 0."
         )
+    if findings:
+        raise CheckpointError(" ".join(findings))
 
 
 def validate_access(shards: Iterable[ShardedTensor | ShardedObject], team: Team) -> None:
-    """Run `check_claims` on everybody's shards, unless they are the ones it passed last time. Collective."""
+    """Run `check_claims` on everybody's shards, unless they are the same as last time. Collective."""
     team.plan(claims_of(shards), check_claims)
 
 
@@ -132,8 +134,6 @@ def require_loadable(shards: Iterable[ShardedTensor | ShardedObject]) -> None:
     """Refuse to save a shard that ``load`` would refuse, or not find."""
     shapes = {}
     for shard in shards:
-        if not isinstance(shard.key, str):
-            raise CheckpointError(f"A shard's key must be text, not {shard.key!r}.")
         if isinstance(shard, ShardedTensor):
             shapes[tuple(shard.global_shape)] = shard.key
         elif shard.unique_key == COMMON_OBJECT:

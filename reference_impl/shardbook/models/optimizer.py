@@ -1,5 +1,6 @@
 """Which parts of a checkpoint are optimizer state, and in which format."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,8 +9,14 @@ from typing import Any
 from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.errors import CheckpointError, parsing
 from shardbook.models.ledger import Ledger
+from shardbook.storage.unpickle import levels
 
-_OPTIMIZER = re.compile(r"(\w+\.)?(optim|optimizers?|optimizer_\d+|optimizer_states|optimizer_state_dict)([./]|$)")
+_OPTIMIZER = re.compile(
+    # These names can mean nothing else.
+    r"(\w+\.)?(optim|optimi[sz]ers?|optimizer_\d+|opt(im|imi[sz]ers?)?_(states?|state_dicts?|dict))([./]|$)"
+    # These may be a model (OPT) or a run's options, so the keys of an optimizer's state dict must follow.
+    r"|(\w+\.){0,3}(\w+_)?(opts?|optim\w*|adamw?|sgd)(_\w+|[A-Z\d])?(\.\d+)?\.(state\.|param_groups(\.|$))"
+)
 #: Matches the name of a moment or a master weight; the groups are what precedes the weight's name, and that name.
 PER_WEIGHT_STATE = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)")
 _MASTER_WEIGHT = re.compile(r"optimizer\.state\.(fp32_param|param)\.")
@@ -67,15 +74,9 @@ def without_optimizer(checkpoint: Checkpoint, ledger: Ledger | None = None, reas
 
 def _distributed_states(checkpoint: Checkpoint) -> Iterator[dict[Any, Any]]:
     """The common state of each DistributedOptimizer. Chained optimizers and Lightning nest them in lists or dicts."""
-    level = [value for name, value in checkpoint.common.items() if is_optimizer_state(name)]
-    for _ in range(3):
+    optimizers = [value for name, value in checkpoint.common.items() if is_optimizer_state(name)]
+    for level in itertools.islice(levels(optimizers), 4):
         yield from (each for each in level if isinstance(each, dict) and _TYPE_FIELD in each)
-        containers = [each.values() if isinstance(each, dict) else each for each in level if _is_container(each)]
-        level = list({id(child): child for children in containers for child in children}.values())
-
-
-def _is_container(value: Any) -> bool:
-    return isinstance(value, dict | list | tuple)
 
 
 def optimizer_format(checkpoint: Checkpoint) -> OptimizerFormat | None:
@@ -89,7 +90,8 @@ def optimizer_format(checkpoint: Checkpoint) -> OptimizerFormat | None:
     if any(name in checkpoint.tensors for name in names):
         return OptimizerFormat("per-parameter", _ANY, master_weights=any(map(_MASTER_WEIGHT.search, names)))
     if names or any(
-        is_optimizer_state(name) and _is_container(each) and each for name, each in checkpoint.common.items()
+        is_optimizer_state(name) and isinstance(each, dict | list | tuple) and each
+        for name, each in checkpoint.common.items()
     ):
         return OptimizerFormat("unnamed", (), "the file does not say which weight each state belongs to", False)
     return None

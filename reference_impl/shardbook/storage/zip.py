@@ -1,5 +1,6 @@
 """The uncompressed zip that ``torch.save`` writes, whose CRCs PyTorch stores and never checks."""
 
+import io
 import struct
 import zipfile
 from typing import NamedTuple
@@ -28,13 +29,15 @@ class ZipReader:
             raise DamagedCheckpointError(
                 f"{file} is cut short or damaged: its zip directory cannot be read. Copy or download it again."
             ) from error
+        self.names = self._zip.namelist()
         self.entries = {entry.filename.partition("/")[2]: entry for entry in self._zip.infolist()}
         # With torch.serialization.set_crc32_options(False), every CRC is stored as zero.
         self._has_crcs = any(entry.CRC for entry in self.entries.values())
 
     def record(self, name: str) -> Record:
         with parsing(self.file, "a torch.save archive"):
-            entry = self.entries[name]
+            if (entry := self.entries.get(name)) is None:
+                raise ValueError(f"it has no entry {name}")
             if entry.compress_type != zipfile.ZIP_STORED:  # someone zipped it again
                 limit = min(limits.PICKLE_BYTES, limits.DECOMPRESSION_RATIO * self.file.size)
                 limits.enforce(f"The unpacked size of {name} in {self.file}", entry.file_size, limit)
@@ -48,6 +51,12 @@ class ZipReader:
                 raise ValueError(f"the header of {name} is not where the directory says")
             start = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
             return Record(self.file, start, entry.file_size, entry.CRC if self._has_crcs else None, name)
+
+    def pickle(self) -> io.BytesIO:
+        """The pickle of the saved object, whose tensors refer to the other records."""
+        record = self.record("data.pkl")
+        limits.enforce(f"The size of the pickle in {self.file}", record.length, limits.PICKLE_BYTES)
+        return io.BytesIO(record.read_bytes())
 
 
 class _Entry(NamedTuple):

@@ -4,18 +4,19 @@ A format builds them from byte ranges. A tool slices, joins or computes on them.
 asks for a block, so memory does not depend on the size of the model.
 """
 
+from shardbook.tensors.cast import checked_cast
+from shardbook.tensors.checks import finish_checks, records_of
 from shardbook.tensors.lazy import (
     BLOCK_BYTES,
     Computed,
     LazyTensor,
     Strided,
-    finish_checks,
+    Unreadable,
     flat_views,
     in_memory,
-    records_of,
     zeros,
 )
-from shardbook.tensors.memory import bytes_of, dtype_name, is_plain_memory
+from shardbook.tensors.memory import bytes_of, dtype_name, is_packed, is_plain_memory
 from shardbook.tensors.mosaic import Mosaic, Tile, concatenate, resized, stack
 from shardbook.tensors.stored import StoredTensor, checked_shape
 from shardbook.tensors.subclass import fill_opaque, has_own_storage, is_opaque, plain_values
@@ -28,7 +29,9 @@ __all__ = [
     "StoredTensor",
     "Strided",
     "Tile",
+    "Unreadable",
     "bytes_of",
+    "checked_cast",
     "checked_shape",
     "concatenate",
     "dtype_name",
@@ -38,6 +41,7 @@ __all__ = [
     "has_own_storage",
     "in_memory",
     "is_opaque",
+    "is_packed",
     "is_plain_memory",
     "plain_values",
     "records_of",

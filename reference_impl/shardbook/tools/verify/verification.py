@@ -11,6 +11,7 @@ import torch
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, printable, some
 from shardbook.formats import registry
+from shardbook.formats.torchfile.saving import Advance
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
 from shardbook.models.buckets import Padding, bucket_padding
@@ -19,7 +20,7 @@ from shardbook.storage.output import Manifest
 from shardbook.storage.reading import unchanged
 from shardbook.storage.record import Record
 from shardbook.team import Team
-from shardbook.tensors import LazyTensor, Mosaic, records_of
+from shardbook.tensors import LazyTensor, Mosaic, Unreadable, records_of
 from shardbook.text import count, format_size
 from shardbook.tools.scanning import Progress, bits, finite_and_zero, first_where, for_each, meter, scan_bytes, widened
 from shardbook.tools.verify.divergence import NonFinite, judge
@@ -92,6 +93,7 @@ class _Findings:
     non_finite: dict[tuple[str, Box], tuple[str, NonFinite]] = field(default_factory=dict)
     with_values: set[str] = field(default_factory=set)  # tensors with a finite element that is not zero
     without_crc: set[tuple[str, str]] = field(default_factory=set)  # a tensor, and a file that holds some of it
+    unreadable: set[str] = field(default_factory=set)
     holding_tensors: set[str] = field(default_factory=set)
     checked_files: set[str] = field(default_factory=set)
     foreign: set[str] = field(default_factory=set)
@@ -149,7 +151,7 @@ def verify(
 
 
 def _open_what_remains(path: PathLike) -> Checkpoint:
-    """One lost file should not hide the damage in the others."""
+    """Open as much as can be opened, so that one lost file does not hide the damage in the others."""
     try:
         return registry.open(path)
     except DamagedCheckpointError as error:
@@ -166,12 +168,15 @@ def _open_what_remains(path: PathLike) -> Checkpoint:
 def _verify(
     checkpoint: Checkpoint, quick: bool, block_bytes: int, progress: Progress | None, team: Team
 ) -> Verification:
+    """Scan the tensors, then the objects, then whatever bytes of each file those two have not covered."""
     found, listing = _Findings(), Listing()
     if checkpoint.location is not None:
         listing.add_all(checkpoint.location)
     found.errors.update(checkpoint.problems, listing.errors)
 
-    chunks = team.share(list(_chunks(checkpoint)), _Chunk.size)
+    chunks = list(_chunks(checkpoint))
+    found.unreadable = {chunk.name for chunk in chunks if isinstance(chunk.tensor.innermost, Unreadable)}
+    chunks = team.share([chunk for chunk in chunks if chunk.name not in found.unreadable], _Chunk.size)
     advance = meter(progress, sum(map(_Chunk.size, chunks)))
     for_each(
         lambda chunk: _touch(chunk, found) if quick else _scan(chunk, block_bytes, advance, found), chunks, _Chunk.size
@@ -205,7 +210,11 @@ def _touch(chunk: _Chunk, found: _Findings) -> None:
         chunk.tensor[(-1,) * chunk.tensor.ndim]
 
 
-def _scan(chunk: _Chunk, block_bytes: int, advance: Callable[[int], None], found: _Findings) -> None:
+def _scan(chunk: _Chunk, block_bytes: int, advance: Advance, found: _Findings) -> None:
+    """Read a chunk, which checks its CRC, and note NaN, Inf and zeros. They are judged once every chunk has been seen.
+
+    Megatron saves the padding between an optimizer's parameters as uninitialised memory, where NaN means nothing.
+    """
     has_values, non_finite, first_hole = False, None, None
     never_zero, may_be_padding = _NEVER_ZERO.match(chunk.name), chunk.box in chunk.padding.possible
     with found.noting_damage():
@@ -264,7 +273,7 @@ def _place(record: Record) -> tuple[str, int]:
 def _pool_hashes(
     chunks: list[_Chunk], listing: Listing, files: list[FileCheck], found: _Findings, team: Team
 ) -> Hashed:
-    """Hand what the scan has hashed to the ranks that check each file."""
+    """Send the CRCs of the byte ranges that this rank has read to the ranks that check each whole file."""
     hashed, records = Hashed(), {}
     for chunk in chunks:
         for record in records_of([chunk.tensor]):
@@ -342,7 +351,7 @@ def _report(checkpoint: Checkpoint, listing: Listing, found: _Findings, quick: b
 
 
 def _judge_non_finite(checkpoint: Checkpoint, found: _Findings) -> tuple[set[str], set[str]]:
-    """Errors and warnings. A tensor is judged whole, since one chunk of a mask may be all -inf."""
+    """Errors and warnings about NaN and Inf. A tensor is judged whole: one chunk of a mask may be all -inf."""
     by_tensor: dict[str, list[tuple[str, NonFinite]]] = {}
     for (name, _), finding in sorted(found.non_finite.items()):
         by_tensor.setdefault(name, []).append(finding)
@@ -363,6 +372,10 @@ def _unchecked(listing: Listing, found: _Findings) -> list[str]:
     if tensors := sorted({name for name, file in found.without_crc if file not in listed}):
         notes.append(
             f"Content not checked in {count(len(tensors), 'tensor')}, saved without a checksum: {some(tensors, 3)}."
+        )
+    if found.unreadable:
+        notes.append(
+            f"Not checked for NaN and Inf, since only PyTorch can read them: {some(sorted(found.unreadable))}."
         )
     accounted_for = listed | found.checked_files | found.holding_tensors | set(found.file_errors)
     bare = [check.location.name for name, check in listing.files.items() if name not in accounted_for and _size(check)]
