@@ -359,7 +359,7 @@ def test_the_tokenizer_travels_with_the_model(tokenizer, tmp_path):
     convert(tmp_path / "full.nemo", tmp_path / "megatron", to="torch_dist")
     convert(tmp_path / "megatron", tmp_path / "back", to="hf")
     assert (tmp_path / "back/tokenizer.model").read_bytes() == tokenizer.read_bytes()
-    assert json.loads((tmp_path / "back/tokenizer_config.json").read_text())["tokenizer_class"] == "LlamaTokenizer"
+    assert json.loads((tmp_path / "back/tokenizer_config.json").read_text())["eos_token"] == "</s>"
     assert_same(tensors_of(tmp_path / "back"), tensors_of(source))
 
 
