@@ -71,7 +71,7 @@ def test_layout_changes_no_number(nemo, text, algorithm, tmp_path):
 def test_same_files_tensors_and_config_as_modelopt(nemo, text, tmp_path):
     shardbook.quantize(nemo, tmp_path / "q", algorithm="int4_awq", tp=2, group_size=16, calibration=text)
     ours, theirs = tmp_path / "q", REAL / "checkpoint"
-    ours_only = {"shardbook.json", "tokenizer_config.json"}
+    ours_only = {"shardbook.json", "tokenizer.json", "tokenizer_config.json"}
     assert {path.name for path in ours.iterdir()} - ours_only == {path.name for path in theirs.iterdir()}
     for rank in ("rank0.safetensors", "rank1.safetensors"):
         found, expected = (

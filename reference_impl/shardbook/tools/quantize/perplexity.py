@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.errors import CheckpointError
+from shardbook.errors import CheckpointError, warn
 from shardbook.formats import registry
 from shardbook.models import tensorrt_llm as trt
 from shardbook.models.codes import rounded
+from shardbook.models.tokenizer import has_vocabulary, token_ids_differ
 from shardbook.storage.location import PathLike
 from shardbook.tensors import finish_checks
 from shardbook.tools.convert.translation import as_hf
@@ -66,8 +67,10 @@ def perplexity(
     models = [_open(each, config, tokenizer, device) for each in (path, baseline) if each is not None]
     decoders = [decoder for _, decoder in models]
     limits = {key: min(each.config[key] for each in decoders) for key in ("vocab_size", "max_position_embeddings")}
-    artifacts = {name: file for each in reversed(decoders) for name, file in each.artifacts.items()}
-    windows = read_windows(text, artifacts, limits, samples, sequence_length)
+    own, other = dict(decoders[0].artifacts), dict(decoders[-1].artifacts)
+    if difference := token_ids_differ(own, other):
+        warn(f"{difference} Both models are given the first one's ids, so the ratio may mean nothing.")
+    windows = read_windows(text, own if has_vocabulary(own) else other, limits, samples, sequence_length)
 
     results, done = [], 0
     for stored, decoder in models:

@@ -21,6 +21,8 @@ from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.formats.yaml_config import yaml_bytes
 from shardbook.models import tensorrt_llm as trt
 from shardbook.models.ledger import Ledger
+from shardbook.models.tokenizer.contents import SENTENCEPIECE, has_vocabulary
+from shardbook.models.tokenizer.nemo import why_nemo_differs
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import File, Location, MemoryFile, PathLike, locate
 from shardbook.storage.output import Output
@@ -36,6 +38,7 @@ ALGORITHMS = ("fp8", "int8_sq", "int4_awq", "int8_wo")
 _DEFAULT_GROUP_SIZE = 128
 _KERNEL_GROUP_SIZES = (64, 128)
 _FEW_TOKENS = 512
+_NOT_LEGACY = {"sentencepiece_legacy": False}  # NeMo's legacy tokenizer does not know its end-of-sequence id
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def quantize(
         windows = read_windows(calibration, hf.artifacts, decoder.config, samples, sequence_length)
         if windows.numel() < _FEW_TOKENS:
             warn(f"{calibration} gives only {windows.numel()} tokens. Scales from so few may not suit other text.")
-    artifacts = _tokenizer_artifacts(source, hf)
+    artifacts = _tokenizer_artifacts(source, hf, is_replaced=tokenizer is not None)
     inputs = tuple(locate(path) for path in (source.location, calibration, tokenizer, config) if path is not None)
     options = WriteOptions(overwrite, parse_size(max_memory), inputs=inputs, compress=compress)
 
@@ -238,27 +241,25 @@ def _outside_layers(decoder: Decoder, model: trt.Model) -> dict[str, LazyTensor]
     return {ours: stored(theirs) for ours, theirs in {**trt.OUTSIDE_LAYERS, trt.HEAD: decoder.head_name}.items()}
 
 
-def _tokenizer_artifacts(source: Checkpoint, hf: Checkpoint) -> dict[str, File]:
-    """The tokenizer's files, and the section of a NeMo config that describes them."""
+def _tokenizer_artifacts(source: Checkpoint, hf: Checkpoint, is_replaced: bool) -> dict[str, File]:
+    """The tokenizer's files, and the tokenizer_config.yaml from which NeMo's exporter builds the tokenizer.
+
+    That file can name only a SentencePiece model or a tokenizer on the hub. Where neither gives the same ids it is
+    left out, and the exporter of NeMo 2.3 then opens the other files with transformers.
+    """
     files = dict(hf.artifacts)
     original = source.config.get("tokenizer") if source.format in ("nemo", "ckpt") else None
     original = original if isinstance(original, dict) else {}
     section: dict[str, Any] = dict.fromkeys(("library", "type", *qnemo.TOKENIZER_FILES))
-    hub_name = original.get("type") if original.get("library") == "huggingface" else None
-    if "tokenizer.model" in files:
-        section |= {"library": "sentencepiece", "model": "tokenizer.model"}
-    elif "tokenizer.json" in files or hub_name:
-        section |= {"library": "huggingface", "type": hub_name}
-    elif "vocab.json" in files and "merges.txt" in files:
-        section |= {"library": "megatron", "type": "GPT2BPETokenizer"}
-        for field in ("vocab_file", "merge_file"):  # NeMo names each file after its field
-            section[field] = f"tokenizer.{field}"
-            files[f"tokenizer.{field}"] = files.pop(qnemo.TOKENIZER_FILES[field])
+    if SENTENCEPIECE in files and not why_nemo_differs(files):
+        section |= {"library": "sentencepiece", "model": SENTENCEPIECE}
+        section = original | section if original.get("library") == "sentencepiece" else section | _NOT_LEGACY
+    elif original.get("library") == "huggingface" and original.get("type") and not is_replaced:
+        section = original | section | {"library": "huggingface", "type": original["type"]}
     else:
-        warn("The checkpoint has no tokenizer, so the .qnemo has none either. Pass --tokenizer to add one.")
+        if not has_vocabulary(files):
+            warn("The checkpoint has no tokenizer, so the .qnemo has none either. Pass --tokenizer to add one.")
         return files
-    if original.get("library") == section["library"]:
-        section = {**original, **section}
     return {**files, qnemo.TOKENIZER_CONFIG: MemoryFile(qnemo.TOKENIZER_CONFIG, yaml_bytes(section))}
 
 

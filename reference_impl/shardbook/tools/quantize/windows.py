@@ -2,13 +2,14 @@
 
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shardbook.errors import CheckpointError, parsing, some
+from shardbook.models.tokenizer.pipelines import encoder
 from shardbook.storage.location import File, PathLike, locate
 
 DEFAULT_SAMPLES, DEFAULT_LENGTH = 64, 512
@@ -16,12 +17,6 @@ _MOST_CHARACTERS_PER_TOKEN = 32  # on average; spares tokenizing the part of a l
 _MOST_CHARACTERS = 64 << 20
 
 Document = str | list[int]
-
-
-class Tokenizer(NamedTuple):
-    encode: Callable[[str], list[int]]
-    #: What the model expects before any text: its beginning-of-sequence token, or nothing.
-    opening: list[int]
 
 
 def read_windows(
@@ -37,7 +32,7 @@ def read_windows(
     if not locate(text).is_file():
         raise CheckpointError(f"{locate(text)} is not a file. Give a file of plain text or of JSON Lines.")
     file = locate(text).file()
-    tokenizer = cache(lambda: _tokenizer(artifacts))  # token ids need none
+    tokenizer = cache(lambda: encoder(artifacts))  # token ids need none
     stream: list[int] = []
     opening: list[int] = []
     for document in _documents(file):
@@ -104,33 +99,3 @@ def _document(record: object, where: str) -> Document:
     if isinstance(content, list) and all(type(token) is int for token in content):
         return content
     raise CheckpointError(f'{where} {found}. Write {{"text": "..."}} or {{"input_ids": [1, 2, ...]}} on each line.')
-
-
-def _tokenizer(artifacts: Mapping[str, File]) -> Tokenizer:
-    import sentencepiece
-    import tokenizers
-
-    if file := artifacts.get("tokenizer.json"):
-        with parsing(file, "a Hugging Face tokenizer"):
-            fast = tokenizers.Tokenizer.from_str(file.read_text())
-    elif file := artifacts.get("tokenizer.model"):
-        with parsing(file, "a SentencePiece model"):
-            pieces = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes())
-        settings = artifacts["tokenizer_config.json"].read_json() if "tokenizer_config.json" in artifacts else {}
-        opens = pieces.bos_id() >= 0 and settings.get("add_bos_token", True)
-        return Tokenizer(pieces.encode, [pieces.bos_id()] if opens else [])
-    elif "vocab.json" in artifacts and (file := artifacts.get("merges.txt")):
-        with parsing(file, "a list of BPE merges"):
-            lines = [line for line in file.read_text().splitlines() if line and not line.startswith("#version")]
-            merges = [(left, right) for left, right in (line.split(" ") for line in lines)]
-            fast = tokenizers.Tokenizer(tokenizers.models.BPE(artifacts["vocab.json"].read_json(), merges))
-        fast.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    else:
-        raise CheckpointError(
-            'The checkpoint has no tokenizer for the text. Pass --tokenizer, or give {"input_ids": [...]} lines.'
-        )
-    fast.no_truncation()
-    fast.no_padding()
-    probe = fast.encode("a")
-    opening = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
-    return Tokenizer(lambda text: fast.encode(text, add_special_tokens=False).ids, opening)
