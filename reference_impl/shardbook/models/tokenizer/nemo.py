@@ -87,10 +87,10 @@ def files_of(checkpoint: Checkpoint, given: PathLike | None, ledger: Ledger) -> 
                 f"NeMo cut text into words as {section['type']} does, which the files in {checkpoint.location} do "
                 "not record, so GPT-2's way is assumed. Give that tokenizer's folder with --tokenizer PATH."
             )
-    return files | _tokens_added_in_training(checkpoint, files)
+    return files | _tokens_added_in_training(checkpoint, files, ledger)
 
 
-def _tokens_added_in_training(checkpoint: Checkpoint, files: Files) -> Files:
+def _tokens_added_in_training(checkpoint: Checkpoint, files: Files, ledger: Ledger) -> Files:
     """Files that list the tokens that NeMo or Megatron-LM added to the vocabulary each time that it was loaded."""
     section, args = _section(checkpoint.config), checkpoint.common.get("args")
     args = getattr(args, "__dict__", args)
@@ -112,6 +112,8 @@ def _tokens_added_in_training(checkpoint: Checkpoint, files: Files) -> Files:
                 "lack. Give a tokenizer that has them with --tokenizer PATH."
             )
         return {}
+    if not is_old:
+        ledger.note("Between two added tokens, NeMo and Megatron drop a leading lone space that transformers keeps.")
     ids |= {token: number for number, token in enumerate(new, len(ids))}
     return contents.json_files({ADDED: {token: ids[token] for token in (new if is_old else tokens)}, SPECIAL: roles})
 
