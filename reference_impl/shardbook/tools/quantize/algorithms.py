@@ -1,7 +1,8 @@
-"""Choose the scales and the codes for the linear layers that share one input.
+"""Choose the steps and the codes for one weight matrix.
 
-Rounding with step s adds noise of variance s^2 / 12. That lets every search below score a candidate from a few
-statistics, without running the layer again.
+*Smoothing* multiplies each input channel by a factor and divides the weights that read it by the same factor. The
+output stays the same, but the rounding error moves between the inputs and the weights. Rounding with step s adds noise
+of variance s^2 / 12, so the searches below can score a candidate without running the layer again.
 """
 
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from shardbook.tools.quantize.rounding import Feedback, round_with_feedback
 from shardbook.tools.quantize.statistics import InputStatistics
 
 _TINY = 1e-12
+#: The candidates that the searches try. A strength says how much of an input channel's size smoothing takes away.
 _STRENGTHS = (0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
-_HEADROOMS = (1.0, 1.2, 1.4, 1.7, 2.0)
+_HEADROOMS = (1.0, 1.2, 1.4, 1.7, 2.0)  # the range of an INT8 input, over the largest value seen
+_CLIPS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7)  # the range of an INT4 group, over its largest weight
 _FP8_SHIFTS = 12
-_CLIPS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7)
 #: How much more new text is assumed to be clipped than a held-out window of the calibration text.
 _NOVELTY = 3
 
@@ -35,7 +37,7 @@ class Quantized(NamedTuple):
         return self.codes * _spread(self.steps, self.codes) * self.smoothing
 
     def chunk(self, count: int) -> list["Quantized"]:
-        """Equal blocks of rows."""
+        """Cut the matrix into `count` equal blocks of rows."""
         steps = self.steps.chunk(count) if len(self.steps) > 1 else [self.steps] * count
         return [
             self._replace(codes=codes, steps=each) for codes, each in zip(self.codes.chunk(count), steps, strict=True)
@@ -82,14 +84,14 @@ def _spread(steps: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _floored(sizes: torch.Tensor) -> torch.Tensor:
-    """A channel that was silent may speak on other text, so it is given a typical size."""
-    heard = sizes > 1e-9
-    typical = sizes[heard].median().item() if heard.any() else 1.0
-    return torch.where(heard, sizes.clamp(min=typical / 100), typical)
+    """Raise tiny sizes, since a channel that stayed near zero in calibration may be large on other text."""
+    active = sizes > 1e-9
+    typical = sizes[active].median().item() if active.any() else 1.0
+    return torch.where(active, sizes.clamp(min=typical / 100), typical)
 
 
 def _smoothings(weight_size: torch.Tensor, input_size: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
-    """Candidates that move a growing share of each input channel's size into its weights, as `dtype` stores them."""
+    """The smoothing factors for each of `_STRENGTHS`, rounded to the `dtype` in which they will be stored."""
     weight_size, input_size = _floored(weight_size), _floored(input_size)
     candidates = [weight_size ** (1 - strength) / input_size**strength for strength in _STRENGTHS]
     centred = [each / each.median() for each in candidates]
@@ -99,6 +101,7 @@ def _smoothings(weight_size: torch.Tensor, input_size: torch.Tensor, dtype: torc
 def _weight_noise(
     magnitudes: torch.Tensor, smoothing: torch.Tensor, cost: torch.Tensor, group: int, kind: str
 ) -> float:
+    """The expected squared error of the output from rounding the smoothed weights, `group` of them to a step."""
     steps = (magnitudes / smoothing).unflatten(1, (-1, group)).amax(dim=2) / CODE_RANGE[kind][1]
     return (steps.square().sum(dim=0) @ (cost * smoothing.square()).view(-1, group).sum(dim=1)).item() / 12
 
@@ -111,7 +114,7 @@ def _protect_channels(weight: torch.Tensor, cost: torch.Tensor, group_size: int,
 
 
 def _clip(weight: torch.Tensor, steps: torch.Tensor, cost: torch.Tensor) -> torch.Tensor:
-    """For each group, the step with the least error. A finer one serves most weights and clips the largest."""
+    """Choose each group's step. A smaller one rounds most weights more finely, but clips the largest."""
     groups, cost = weight.unflatten(1, (steps.shape[1], -1)), cost.view(steps.shape[1], -1)
     errors = [
         (rounded(groups, clip * steps[..., None], "int4").sub_(groups).square_().mul_(cost)).sum(2) for clip in _CLIPS
@@ -122,7 +125,7 @@ def _clip(weight: torch.Tensor, steps: torch.Tensor, cost: torch.Tensor) -> torc
 def _smooth_inputs(
     weight: torch.Tensor, cost: torch.Tensor, inputs: InputStatistics, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """SmoothQuant: shrink the loud input channels, so that one step can serve them all. Gives that step too."""
+    """SmoothQuant: shrink the large input channels, so that one step fits all. Returns the factors and that step."""
     magnitudes, gain, peaks = weight.abs(), weight.square().sum(dim=0), inputs.peaks
     top_two = peaks.topk(min(2, len(peaks)), dim=0).values
     highest, runner_up = _floored(top_two[0]), _floored(top_two[-1])
@@ -133,8 +136,8 @@ def _smooth_inputs(
             step = headroom * (highest * smoothing).max() / 127
             reach = 127 * step / smoothing
             rounding = torch.minimum((reach / 127).square() / 12, inputs.energy)
-            # Nothing seen here is clipped, but new text will be. To learn how much, treat each channel's peak as new:
-            # compare it with the reach that the channel would have had without that window.
+            # No calibration value is clipped, but new text will be. To estimate by how much, compare each channel's
+            # largest value with the range that the channel would have got without the window that holds that value.
             excess = (highest - reach * (runner_up / highest) ** strength).relu()
             clipping = _NOVELTY * excess.square() / inputs.tokens
             trials.append((weight_noise + (gain @ (rounding + clipping)).item(), smoothing, step))
@@ -142,12 +145,12 @@ def _smooth_inputs(
 
 
 def _fp8_input_step(weight: torch.Tensor, inputs: InputStatistics) -> torch.Tensor:
-    """Some loud channels hardly vary, so shift FP8's grid, within one octave, until their values lie on it."""
+    """Try steps up to twice the smallest that fits. Large, nearly constant channels round well under only some."""
     tight = inputs.peaks.max().clamp(min=_TINY) / CODE_RANGE["fp8"][1]
     sample, gain = inputs.sample, weight.square().sum(dim=0)
-    loudness = (sample.square() @ gain).clamp(min=_TINY)  # each token counts alike, or one outlier would decide
+    norms = (sample.square() @ gain).clamp(min=_TINY)  # each token counts alike, or one outlier would decide
 
     def error(step: torch.Tensor) -> float:
-        return (((rounded(sample, step, "fp8") - sample).square() @ gain) / loudness).sum().item()
+        return (((rounded(sample, step, "fp8") - sample).square() @ gain) / norms).sum().item()
 
     return min((tight * 2 ** (shift / _FP8_SHIFTS) for shift in range(_FP8_SHIFTS)), key=error)

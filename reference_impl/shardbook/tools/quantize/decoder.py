@@ -12,7 +12,8 @@ from shardbook.errors import CheckpointError, some
 from shardbook.models.config import with_defaults
 from shardbook.models.tensorrt_llm import ARCHITECTURES, NORMS
 
-#: Sees, and may replace, what enters the projection of the given name. Keys and values pass as "k_cache" and "v_cache".
+#: A hook that is called with the name and the input of each linear layer, and returns the input to use.
+#: The keys and values of attention go through it too, as "k_cache" and "v_cache".
 Tap = Callable[[str, torch.Tensor], torch.Tensor]
 Weights = dict[str, torch.Tensor]
 
@@ -89,7 +90,7 @@ class Decoder:
         return {name.removeprefix(prefix): self.read(name) for name in self.tensors if name.startswith(prefix)}
 
     def embed(self, windows: torch.Tensor) -> torch.Tensor:
-        """Hidden states for token ids. The table passes through in blocks: it can be larger than a layer."""
+        """Look up token ids in the embedding. It can be larger than a layer, so it is read in blocks."""
         table = self.tensors["model.embed_tokens.weight"]
         hidden = torch.empty(*windows.shape, table.shape[1])
         for box, block in table.blocks(max(4 << 20, table.shape[1] * table.dtype.itemsize)):
@@ -99,7 +100,7 @@ class Decoder:
         return hidden
 
     def run_layer(self, index: int, weights: Weights, hidden: torch.Tensor, tap: Tap) -> None:
-        """Advance `hidden`, [windows, tokens, width] on the CPU, through a layer, a few windows at a time."""
+        """Replace `hidden`, [windows, tokens, width] on the CPU, with the layer's output, a few windows at a time."""
         tokens = 1024 if self.device.type == "cpu" else 8192
         for batch in hidden.split(max(1, tokens // hidden.shape[1])):
             batch.copy_(self._forward(index, weights, batch.to(self.device), tap))
@@ -144,7 +145,7 @@ class Decoder:
         return torch.ones(tokens, tokens, dtype=torch.bool, device=self.device).tril().triu(1 - window)
 
     def losses(self, hidden: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
-        """The loss on each token after a window's first, from the last layer's output. The head passes in blocks."""
+        """The cross-entropy of each token but a window's first. The output layer is read in blocks, to save memory."""
         states = self._norm(hidden[:, :-1].to(self.device), self.read("model.norm.weight")).flatten(0, 1)
         targets = windows[:, 1:].flatten().to(self.device)
         total, chosen = torch.full_like(states[:, 0], -math.inf), torch.zeros_like(states[:, 0])
@@ -168,7 +169,7 @@ def _device(name: str | None) -> torch.device:
 
 
 def _rope(config: Mapping[str, Any]) -> tuple[torch.Tensor, float]:
-    """The angle per position of each pair of a head's channels, and the factor on the rotated values."""
+    """The angle by which RoPE turns each pair of channels per position, and the factor that scales the result."""
     scaling, base, size = config.get("rope_scaling") or {}, config["rope_theta"], config["head_dim"]
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind not in _ROPE_KINDS:

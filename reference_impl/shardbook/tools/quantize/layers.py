@@ -28,7 +28,7 @@ class LayerReport:
 
 
 class Observer:
-    """Watches the calibration text pass through a layer."""
+    """A `Tap` that records statistics of a layer's inputs, keys and values, and changes none of them."""
 
     def __init__(self, tokens: int, correlations: bool) -> None:
         self.inputs = {trt.LINEARS[group[0]][0]: InputStatistics(tokens, correlations) for group in _SAME_INPUT}
@@ -45,7 +45,10 @@ class Observer:
 def quantize_layer(
     decoder: Decoder, index: int, hidden: torch.Tensor | None, model: trt.Model, scheme: trt.Scheme, compensate: bool
 ) -> tuple[Weights, LayerReport]:
-    """A layer's tensors under TensorRT-LLM's names. The calibration states, `hidden`, advance to the next layer."""
+    """Quantize layer `index`, and return its tensors under TensorRT-LLM's names.
+
+    `hidden` is the layer's input for the calibration text, and is overwritten with the layer's output.
+    """
     weights, observer = decoder.read_layer(index), None
     if hidden is not None:
         observer = Observer(hidden.shape[0] * hidden.shape[1], compensate)
@@ -80,7 +83,7 @@ def quantize_layer(
 
 
 def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor that stays unquantized, in the model's dtype."""
+    """Convert a tensor that stays unquantized to `dtype`, and refuse a value that is not finite there."""
     result = values.to(dtype)
     if not result.isfinite().all():
         remedy = "Pass --dtype bfloat16" if values.isfinite().all() else "Use an earlier checkpoint"

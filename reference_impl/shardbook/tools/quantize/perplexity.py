@@ -100,7 +100,7 @@ def _open(
 
 
 def _runtime_rounding(stored: Checkpoint, index: int, weights: Weights, device: torch.device) -> Tap:
-    """What the runtime does to a layer's activations. The weights are dequantized already, smoothing included."""
+    """A hook that rounds a layer's inputs as TensorRT-LLM would. For W4A8 this also rounds `weights`, in place."""
     if stored.format != "qnemo":
         return lambda name, values: values
     model = trt.Model.of(stored.config)

@@ -1,12 +1,11 @@
 """Quantize a model to a ``.qnemo``: check everything, then calibrate and round one layer at a time."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -196,24 +195,25 @@ def _check_layout(model: trt.Model) -> None:
         "group_size": (128, 64, 32, 16, 8) if model.group_size > 1 else (),
         "tp": range(1, model.heads + 1),
     }
+
+    def works(**changes: Any) -> bool:
+        return not replace(model, **changes).layout_flaw()
+
     remedies = []
     for field, values in candidates.items():
-        changes: list[dict[str, Any]] = [{field: value} for value in values]
-        working = [change[field] for change in changes if not dataclasses.replace(model, **change).layout_flaw()]
-        if working:
+        if working := [value for value in values if works(**{field: value})]:
             nearest = min(working, key=lambda value: abs(math.log(value / getattr(model, field))))
             remedies.append(f"--{field.replace('_', '-')} {nearest}")
     if not remedies:
         group = math.gcd(model.hidden, model.intermediate, model.heads * model.head_size, _DEFAULT_GROUP_SIZE)
-        plainest = dataclasses.replace(model, tp=1, pp=1, group_size=group if model.group_size > 1 else 1)
-        if not plainest.layout_flaw():
+        if works(tp=1, pp=1, group_size=group if model.group_size > 1 else 1):
             remedies.append("--tp 1 --pp 1" + (f" --group-size {group}" if model.group_size > 1 else ""))
     raise CheckpointError(f"Cannot quantize this way: {flaw}. Try {' or '.join(remedies) or 'another algorithm'}.")
 
 
 @contextlib.contextmanager
 def _scratch(target: Location, source: Checkpoint, options: WriteOptions) -> Iterator[Output]:
-    """A folder for finished layers. Making it beside the target also shows, before any work, that it can be written."""
+    """A temporary folder for finished layers. Making it also checks, before any work, that the target is writable."""
     stage = Destination(target, source, options, registry.FORMATS).stage(qnemo.CONFIG, options.compress)
     try:
         if stage.is_staged:
@@ -233,6 +233,8 @@ def _set_aside(tensors: Mapping[str, torch.Tensor], scratch: Output, prefix: str
 
 
 def _outside_layers(decoder: Decoder, model: trt.Model) -> dict[str, LazyTensor]:
+    """The embedding, the final norm and the output layer, which are cast as they are written but not quantized."""
+
     def stored(name: str) -> LazyTensor:
         source = decoder.tensors[name]
         tensor = Computed(source.shape, model.dtype, lambda box: cast(source.read_box(box), model.dtype), [source])

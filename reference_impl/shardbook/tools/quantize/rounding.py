@@ -15,10 +15,11 @@ _BLOCK_WIDTHS = (256, 32)
 
 
 class Feedback(NamedTuple):
-    """How the errors of the columns already rounded shift the next. Columns are rounded from the end of `order`."""
+    """How much of each column's rounding error to add to the columns that are still to be rounded."""
 
+    #: The columns, sorted by the size of their inputs. They are rounded from last to first.
     order: torch.Tensor
-    #: [later, earlier] in `order`, with the error of the first shifting the second.
+    #: ``shifts[i, j]`` is the share of the error of column ``order[i]`` that goes to column ``order[j]``, for j < i.
     shifts: torch.Tensor
     #: For each channel, the part of its mean square that the channels rounded after it cannot predict.
     unpredictable: torch.Tensor
@@ -26,7 +27,7 @@ class Feedback(NamedTuple):
     @classmethod
     def of(cls, gram: torch.Tensor, tokens: int) -> "Feedback":
         energy = gram.diagonal()
-        order = energy.argsort()  # the loudest channels are rounded first, while the others can still make up for them
+        order = energy.argsort()  # the largest channels are rounded first, while the others can still make up for them
         size = energy[order].clamp(min=energy.median().item() * 1e-4 + 1e-20).sqrt()
         correlation = gram[order][:, order].div_(size).div_(size[:, None])
         # With few tokens for each channel, part of every correlation is chance and would not hold on other text.

@@ -7,7 +7,7 @@ _GRAM_BLOCKS = 6
 
 
 class InputStatistics:
-    """Call `add` with each batch of inputs, [windows, tokens, channels]."""
+    """Running sums over the batches of inputs, each [windows, tokens, channels], that are given to `add`."""
 
     def __init__(self, total_tokens: int, correlations: bool) -> None:
         self._stride = max(1, total_tokens // _SAMPLE_ROWS) | 1  # odd, so that samples fall on all positions

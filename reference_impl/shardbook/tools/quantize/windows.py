@@ -1,4 +1,4 @@
-"""From the user's text to equal windows of token ids."""
+"""Read the user's text, and cut its token ids into windows of equal length."""
 
 import io
 import json
@@ -67,6 +67,7 @@ def _beginning(file: File) -> str:
 
 
 def _documents(file: File) -> Iterator[Document]:
+    """The records of a JSON or JSON Lines file, or else the whole text as one document."""
     text = _beginning(file)
     whole = _parsed(text)
     first_line = text.lstrip().partition("\n")[0]
