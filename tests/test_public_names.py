@@ -7,9 +7,10 @@ import runpy
 from pathlib import Path
 
 import pytest
+import typer
 
 from public_api import command_lines, documented, python_names
-from shardbook.cli.main import COMMANDS
+from shardbook.cli.main import app
 
 TESTS = Path(__file__).resolve().parent
 usage = runpy.run_path(TESTS.parent / "docs/_ext/usage.py")
@@ -28,7 +29,8 @@ def test_every_exported_name_is_in_the_api_reference(module):
 
 
 def test_every_command_has_an_executed_example():
-    assert [command for command in COMMANDS if not usage["pages_running"](command)] == []
+    commands = typer.main.get_command(app).commands
+    assert [command for command in commands if not usage["pages_running"](command)] == []
 
 
 def test_every_public_function_has_an_executed_example():

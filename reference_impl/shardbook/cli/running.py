@@ -1,4 +1,4 @@
-"""What the commands share. Nothing here, or at the top of a command's module, may import torch."""
+"""How a command runs its tool and prints the result, in one process or under torchrun."""
 
 import contextlib
 import dataclasses
@@ -6,26 +6,33 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
-
-import typer
+from inspect import signature
+from typing import Any
 
 from shardbook.errors import printable
 
-FINDING, BAD_INPUT, NONE_USABLE = 1, 2, 3
 
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint that is there. Other files stay.")]
-MaxMemory = Annotated[str, typer.Option(metavar="SIZE", help="The most memory to use for tensor data.")]
+def run(tool: Callable[..., Any], options: dict[str, Any], activity: str = "") -> Any:
+    """Call `tool` with a command's `options` as keywords, then print its report and return it.
+
+    A tool that can share its work is given the ranks that torchrun started. With an `activity`, a terminal shows a
+    progress bar of that name.
+    """
+    keywords = dict(options)
+    as_json = keywords.pop("as_json")
+    with contextlib.ExitStack() as stack:
+        if "team" in signature(tool).parameters:
+            keywords["team"] = stack.enter_context(_torchrun_team())
+        if activity and sys.stderr.isatty() and leads():
+            keywords["progress"] = stack.enter_context(_progress_bar(activity))
+        report = tool(**keywords)
+    show(report, as_json)
+    return report
 
 
 def leads() -> bool:
     """Whether this process prints: it is alone, or rank 0 under torchrun."""
-    return not under_torchrun() or os.environ["RANK"] == "0"
-
-
-def under_torchrun() -> bool:
-    return {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ) and os.environ.get("WORLD_SIZE", "1") != "1"
+    return not _under_torchrun() or os.environ["RANK"] == "0"
 
 
 def say(text: object = "", error: bool = False) -> None:
@@ -39,12 +46,12 @@ def show(report: Any, as_json: bool) -> None:
     say(json.dumps(dataclasses.asdict(report), indent=2, default=str) if as_json else report)
 
 
+def _under_torchrun() -> bool:
+    return {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ) and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A ``progress(done, total)`` callback that draws a bar, or None when there is no terminal to draw on."""
-    if not (sys.stderr.isatty() and leads()):
-        yield None
-        return
+def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -54,13 +61,13 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
 
 
 @contextlib.contextmanager
-def torchrun_team() -> Iterator[Any]:
+def _torchrun_team() -> Iterator[Any]:
     """The ranks that torchrun started, or this process alone."""
     import torch.distributed as dist
 
     from shardbook.team import Team
 
-    if not under_torchrun() or dist.is_initialized():
+    if not _under_torchrun() or dist.is_initialized():
         yield Team()
         return
     dist.init_process_group("gloo")
