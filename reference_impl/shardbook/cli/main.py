@@ -154,6 +154,7 @@ def average(
     steps: Annotated[list[int] | None, option("N ...", "Use these steps of the run.")] = None,
     last: Annotated[int | None, option("N", "Use the newest N steps of the run.")] = None,
     weights: Annotated[list[float] | None, option("W ...", "One weight for each input, in order.")] = None,
+    no_normalize: Annotated[bool, flag("--no-normalize", "Do not scale --weights to add up to 1.")] = False,
     decay: Annotated[float | None, option("X", "Weigh each input X times as much as the next newer one.")] = None,
     to: Annotated[str | None, option("FORMAT", "The format to write, if not the newest input's.")] = None,
     no_optimizer: NoOptimizer = False,
@@ -162,7 +163,10 @@ def average(
     as_json: Json = False,
 ) -> None:
     """Average the weights of several checkpoints, summing in float64 and rounding once."""
-    run(shardbook.average, locals() | {"sources": sources or ()}, "Averaging")
+    options = locals() | {"sources": sources or ()}
+    if options.pop("no_normalize"):
+        options["normalize"] = False
+    run(shardbook.average, options, "Averaging")
 
 
 _TEXT = 'Plain text, or JSON Lines that each have "text" or "input_ids".'
