@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, describe_os_error
-from shardbook.storage.location import File, Location
+from shardbook.storage.base import File, Location
 from shardbook.storage.sink import Sink
 
 T = TypeVar("T")

@@ -5,10 +5,8 @@ import threading
 from collections import OrderedDict
 from typing import Any
 
-import fsspec
-
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable
-from shardbook.storage.location import File, Location
+from shardbook.storage.base import File, Location
 from shardbook.storage.sink import Sink
 from shardbook.storage.upload import MultipartSink, Request, SpooledSink, requesting
 
@@ -171,6 +169,8 @@ def _without_password(url: str) -> str:
 
 
 def _file_system(url: str) -> tuple[Any, str]:
+    import fsspec  # here, so that work on local files does not wait for it
+
     shown, protocol = printable(_without_password(url)), url.partition("://")[0]
     if "::" in protocol or "::" in url.rpartition("://")[0] or not url.partition("://")[2].strip("/"):
         raise CheckpointError(f"Expected a plain URL such as s3://bucket/folder, found {shown}.")
