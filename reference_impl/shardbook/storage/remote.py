@@ -8,7 +8,8 @@ from typing import Any
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable
 from shardbook.storage.base import File, Location
 from shardbook.storage.sink import Sink
-from shardbook.storage.upload import MultipartSink, Request, SpooledSink, requesting
+from shardbook.storage.threads import Background
+from shardbook.storage.upload import MultipartSink, SpooledSink, requesting
 
 _PAGE_BYTES = 64 << 10
 _REQUEST_BYTES = 4 << 20
@@ -46,7 +47,7 @@ class RemoteFile(File):
 
     def _read_at_once(self, offset: int, buffer: memoryview) -> None:
         starts = range(0, len(buffer), _REQUEST_BYTES)
-        requests = [Request(self._fetch, offset + at, min(_REQUEST_BYTES, len(buffer) - at)) for at in starts]
+        requests = [Background(self._fetch, offset + at, min(_REQUEST_BYTES, len(buffer) - at)) for at in starts]
         for start, request in zip(starts, requests, strict=True):
             buffer[start : start + _REQUEST_BYTES] = request.result()
 

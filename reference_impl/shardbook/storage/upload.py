@@ -4,7 +4,6 @@ import contextlib
 import errno
 import math
 import tempfile
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import Any
 
 from shardbook.errors import CheckpointError, printable
 from shardbook.storage.sink import Sink
+from shardbook.storage.threads import Background
 from shardbook.text import format_size
 
 PART_BYTES = 8 << 20
@@ -40,34 +40,6 @@ def requesting(verb: str, subject: object) -> Iterator[None]:
         raise CheckpointError(f"Cannot {verb} {subject}: {reason}.{advice}") from error
 
 
-class Request(threading.Thread):
-    """A call in the background. Unlike an executor, it also serves a save that finishes as the program exits."""
-
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        super().__init__(daemon=True)
-        self._function, self._arguments = function, args
-        self._value: Any = None
-        self._error: Exception | None = None
-        try:
-            self.start()
-        except RuntimeError:  # from Python 3.12, no thread starts at exit
-            self.run()
-
-    def run(self) -> None:
-        try:
-            self._value = self._function(*self._arguments)
-        except Exception as error:
-            self._error = error
-        self._arguments = ()
-
-    def result(self) -> Any:
-        if self.is_alive():
-            self.join()
-        if self._error is not None:
-            raise self._error
-        return self._value
-
-
 class MultipartSink(Sink):
     """An S3 upload. Parts may arrive in any order, so one with a reserved header waits for it while the rest go."""
 
@@ -80,7 +52,7 @@ class MultipartSink(Sink):
         self._unsent = {1: (0, bytearray())}  # by part number: its offset in the file, and its bytes
         self._last = 1
         self._reserved: dict[int, int] = {}
-        self._in_flight: deque[Request] = deque()
+        self._in_flight: deque[Background[dict[str, Any]]] = deque()
         self._sent: list[dict[str, Any]] = []
 
     def _call(self, operation: str, **arguments: Any) -> Any:
@@ -133,7 +105,7 @@ class MultipartSink(Sink):
             self._upload = self._upload or {"UploadId": self._call("create_multipart_upload")["UploadId"]}
             if len(self._in_flight) == _PARTS_IN_FLIGHT:
                 self._sent.append(self._in_flight.popleft().result())
-        self._in_flight.append(Request(upload, self._unsent.pop(number)[1]))
+        self._in_flight.append(Background(upload, self._unsent.pop(number)[1]))
 
     def _finish(self) -> None:
         try:
@@ -162,8 +134,7 @@ class MultipartSink(Sink):
 
     def _abandon(self) -> None:
         for request in self._in_flight:
-            with contextlib.suppress(Exception):
-                request.result()
+            request.wait()
         if self._upload:
             with contextlib.suppress(Exception):  # the failure that brought us here is the one to report
                 self._call("abort_multipart_upload")
