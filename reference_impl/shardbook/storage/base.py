@@ -4,7 +4,7 @@ import io
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -60,6 +60,11 @@ class File(ABC):
         buffer = bytearray(length)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def blocks(self, block_bytes: int = 4 << 20) -> Iterator[bytes]:
+        """The whole file, a block at a time."""
+        for offset in range(0, self.size, block_bytes):
+            yield self.read_bytes(offset, min(block_bytes, self.size - offset))
 
     def head(self, length: int) -> bytes:
         """Up to `length` bytes from the start."""

@@ -46,10 +46,10 @@ class _InOrderSink(LocalSink):
         self._spool: IO[bytes] | None = None
         self._spool_start = 0
 
-    def reserve(self, length: int) -> int:
+    def _leave_gap(self, length: int) -> None:
         if self._spool is None:
             self._spool, self._spool_start = tempfile.TemporaryFile(), self.position  # noqa: SIM115 (closed below)
-        return super().reserve(length)
+        super()._leave_gap(length)
 
     def _append(self, data: memoryview) -> None:
         (self._spool or self._file).write(data)

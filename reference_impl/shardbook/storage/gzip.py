@@ -1,4 +1,4 @@
-"""Gzip streams that can be read at any offset, and written with room for headers, with no temporary file."""
+"""Gzip streams that can be read at any offset, and written with gaps for headers, with no temporary file."""
 
 import bisect
 import collections
@@ -114,61 +114,31 @@ class GzipFile(File):
             self._recent.append(cursor)
 
 
-class RelaySink(Sink):
-    """A sink that writes into another one, and reserves its rooms there."""
-
-    def __init__(self, label: str, outer: Sink) -> None:
-        super().__init__(label)
-        self._outer, self.block_bytes = outer, outer.block_bytes
-        self._rooms: dict[int, list[tuple[int, int]]] = {}
-        self._reserving = False
-
-    def _relay(self, data: memoryview) -> None:
-        self._outer.write(data)
-
-    def _make_room(self, length: int) -> list[tuple[int, int]]:
-        """Reserve `length` bytes in the outer sink, and return the offset and length of each piece."""
-        return [(self._outer.reserve(length), length)]
-
-    def reserve(self, length: int) -> int:
-        self._rooms[self.position], self._reserving = self._make_room(length), True
-        offset = super().reserve(length)
-        self._reserving = False
-        return offset
-
-    def _append(self, data: memoryview) -> None:
-        if not self._reserving:
-            self._relay(data)
-
-    def _patch(self, offset: int, data: bytes) -> None:
-        for room, length in self._rooms.pop(offset):
-            self._outer.fill(room, data[:length])
-            data = data[length:]
-
-    def _abandon(self) -> None:
-        pass
-
-
-class GzipSink(RelaySink):
-    """Compresses into `outer` as one gzip stream. Reserved rooms stay uncompressed, to be filled in place."""
+class GzipSink(Sink):
+    """Compresses into `outer` as one gzip stream. A gap is stored uncompressed, so that it can be filled in place."""
 
     def __init__(self, outer: Sink) -> None:
-        super().__init__(outer.label, outer)
+        super().__init__(outer.label)
+        self._outer, self.block_bytes = outer, outer.block_bytes
+        self._gaps: dict[int, list[int]] = {}  # by offset here: where each of its stored blocks lies in `outer`
         self._deflater = isal_zlib.compressobj(wbits=-isal_zlib.MAX_WBITS)
         outer.write(MAGIC + bytes(6) + b"\xff")
 
-    def _relay(self, data: memoryview) -> None:
+    def _append(self, data: memoryview) -> None:
         self._outer.write(self._deflater.compress(data))
 
-    def _make_room(self, length: int) -> list[tuple[int, int]]:
+    def _leave_gap(self, length: int) -> None:
         # After a full flush, nothing refers back to earlier bytes.
         self._outer.write(self._deflater.flush(isal_zlib.Z_FULL_FLUSH))
-        rooms = []
+        self._gaps[self.position] = blocks = []
         for start in range(0, length, _STORED_BLOCK_BYTES):
             size = min(_STORED_BLOCK_BYTES, length - start)
             self._outer.write(struct.pack("<BHH", 0, size, size ^ 0xFFFF))
-            rooms.append((self._outer.reserve(size), size))
-        return rooms
+            blocks.append(self._outer.reserve(size))
+
+    def _patch(self, offset: int, data: bytes) -> None:
+        for number, block in enumerate(self._gaps.pop(offset)):
+            self._outer.fill(block, data[number * _STORED_BLOCK_BYTES : (number + 1) * _STORED_BLOCK_BYTES])
 
     def _finish(self) -> None:
         size, crc = self.digest

@@ -39,8 +39,8 @@ class Output:
 
     def copy(self, name: str, source: File) -> None:
         with self.create(name, source.size) as sink:
-            for offset in range(0, source.size, 4 << 20):
-                sink.write(source.read_bytes(offset, min(4 << 20, source.size - offset)))
+            for block in source.blocks():
+                sink.write(block)
 
     def write_marker(self, name: str, data: bytes) -> None:
         """Set the file whose presence says that the checkpoint is complete. `seal` writes it, last of all."""

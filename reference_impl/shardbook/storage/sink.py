@@ -1,4 +1,4 @@
-"""A file being written, which learns its own CRC-32 on the way."""
+"""A file being written, whose CRC-32 is computed as the bytes pass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -39,21 +39,26 @@ class Sink(ABC):
     def __init__(self, label: str) -> None:
         self.label = label
         self.position = 0
-        self._closed_runs: dict[int, Digest] = {}  # by offset: everything before the current run
+        # A header is filled in late, so the gaps and the runs of bytes between them are hashed apart, by offset.
+        self._closed_runs: dict[int, Digest] = {}
         self._run_start = self._run_crc = 0
 
     @abstractmethod
     def _append(self, data: memoryview) -> None:
         """Store `data`, whose memory the caller may reuse afterwards."""
 
+    def _leave_gap(self, length: int) -> None:
+        """Store `length` bytes at `position` that `_patch` will replace."""
+        self._append(memoryview(bytes(length)))
+
     @abstractmethod
     def _patch(self, offset: int, data: bytes) -> None: ...
 
-    @abstractmethod
-    def _finish(self) -> None: ...
+    def _finish(self) -> None:  # noqa: B027 (optional)
+        """Make the file complete and durable."""
 
-    @abstractmethod
-    def _abandon(self) -> None: ...
+    def _abandon(self) -> None:  # noqa: B027 (optional)
+        """Let go of a file that will never be complete."""
 
     def write(self, data: bytes | memoryview) -> int:
         """Append `data` and return its CRC-32. Each block is hashed just before it is written, so it moves once."""
@@ -70,18 +75,22 @@ class Sink(ABC):
         return crc
 
     def reserve(self, length: int) -> int:
-        """Leave room for a header that depends on what follows, and return its offset for `fill`."""
+        """Leave a gap for a header that depends on what follows it, and return its offset for `fill`."""
         offset = self.position
         self._closed_runs[self._run_start] = Digest(offset - self._run_start, self._run_crc)
         self._closed_runs[offset] = Digest.of(bytes(length))
-        self.write(bytes(length))
+        try:
+            self._leave_gap(length)
+        except OSError as error:
+            raise self._failure(error) from error
+        self.position += length
         self._run_start, self._run_crc = self.position, 0
         return offset
 
     def fill(self, offset: int, data: bytes) -> None:
-        """Write the header that `reserve` left room for."""
+        """Write the header that `reserve` left a gap for."""
         if len(data) != self._closed_runs[offset].size:
-            raise ValueError("A header must be as long as the room reserved for it.")
+            raise ValueError("A header must be as long as the gap reserved for it.")
         self._closed_runs[offset] = Digest.of(data)
         self._patch(offset, data)
 
@@ -115,9 +124,3 @@ class MemorySink(Sink):
 
     def _patch(self, offset: int, data: bytes) -> None:
         self.data[offset : offset + len(data)] = data
-
-    def _finish(self) -> None:
-        pass
-
-    def _abandon(self) -> None:
-        pass

@@ -34,15 +34,11 @@ def as_folder(location: Location) -> Location | None:
         return None
     # Each reader in turn asks whether an archive is its own, and listing a gzip one takes a whole pass.
     file, archive = location.file(), vars(location).get("_archive")
-    if archive is None or archive.identity != _identity(file):
+    if archive is None or archive.identity != (file.size, file.identity):
         if not is_tar(file):
             return None
         archive = vars(location)["_archive"] = _Archive(location, file)
     return TarLocation(archive, "")
-
-
-def _identity(file: File) -> object:
-    return file.size, file.identity
 
 
 def _pax_fields(data: bytes) -> Iterator[tuple[str, str]]:
@@ -88,8 +84,10 @@ def _members(file: File) -> Iterator[tarfile.TarInfo]:
 
 
 class _Archive:
+    """The index of a tar: each file's offset and size, and the names in each folder."""
+
     def __init__(self, location: Location, file: File) -> None:
-        self.location, self.identity = location, _identity(file)
+        self.location, self.identity = location, (file.size, file.identity)
         self.compressed = file.head(len(gzip.MAGIC)) == gzip.MAGIC
         self.file = gzip.GzipFile(file) if self.compressed else file
         self.ranges: dict[str, tuple[int, int]] = {}
@@ -170,14 +168,27 @@ def _header(name: str, size: int = 0, kind: bytes = tarfile.REGTYPE) -> bytes:
     return member.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape")
 
 
-class _MemberSink(gzip.RelaySink):
+class _MemberSink(Sink):
+    """Writes one file into the archive. Its header holds its size, and so is filled in last."""
+
     def __init__(self, archive: Sink, name: str) -> None:
-        super().__init__(f"{archive.label}/{name}", archive)
-        self._name, self._header_room = name, archive.reserve(len(_header(name)))
+        super().__init__(f"{archive.label}/{name}")
+        self._archive, self._name, self.block_bytes = archive, name, archive.block_bytes
+        self._header_offset = archive.reserve(len(_header(name)))
+        self._start = archive.position
+
+    def _append(self, data: memoryview) -> None:
+        self._archive.write(data)
+
+    def _leave_gap(self, length: int) -> None:
+        self._archive.reserve(length)
+
+    def _patch(self, offset: int, data: bytes) -> None:
+        self._archive.fill(self._start + offset, data)
 
     def _finish(self) -> None:
-        self._outer.write(bytes(-self.position % _BLOCK))
-        self._outer.fill(self._header_room, _header(self._name, self.position))
+        self._archive.write(bytes(-self.position % _BLOCK))
+        self._archive.fill(self._header_offset, _header(self._name, self.position))
 
 
 class _TarOutput(Output):

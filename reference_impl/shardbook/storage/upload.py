@@ -64,9 +64,9 @@ class MultipartSink(Sink):
         needed = math.ceil(self.expected_bytes * _ROOM_TO_GROW / _MOST_PARTS)
         return min(max(PART_BYTES, needed), _LARGEST_PART_BYTES)
 
-    def reserve(self, length: int) -> int:
+    def _leave_gap(self, length: int) -> None:
         self._reserved[self.position] = self.position + length
-        return super().reserve(length)
+        super()._leave_gap(length)
 
     def _append(self, data: memoryview) -> None:
         while data:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardbook.checkpoint import Checkpoint
@@ -113,18 +113,13 @@ def _require_complete(union: UnionLocation) -> None:
 def _only_version(union: UnionLocation, name: str, block_bytes: int) -> File:
     first, *others = [(member / name).file() for member in union.members if (member / name).exists()]
     for other in others:
-        pairs = zip(_blocks(first, block_bytes), _blocks(other, block_bytes), strict=True)
+        pairs = zip(first.blocks(block_bytes), other.blocks(block_bytes), strict=True)
         if first.size != other.size or any(ours != theirs for ours, theirs in pairs):
             raise CheckpointError(
                 f"{first} and {other} differ, so they are from different saves or one is damaged. "
                 "Remove the copy that does not belong."
             )
     return first
-
-
-def _blocks(file: File, block_bytes: int) -> Iterator[bytes]:
-    for offset in range(0, file.size, block_bytes):
-        yield file.read_bytes(offset, min(block_bytes, file.size - offset))
 
 
 def _write(
@@ -141,7 +136,7 @@ def _write(
     def fill(output: Output) -> None:
         for name in sorted(files.keys() - {MANIFEST, *markers}):
             with output.create(name, files[name].size) as sink:
-                for block in _blocks(files[name], options.block_bytes):
+                for block in files[name].blocks(options.block_bytes):
                     sink.write(block)
                     advance(len(block))
         for name in markers:
