@@ -15,7 +15,7 @@ import torch
 import shardbook
 from damage import write
 from shardbook.dist_checkpointing import ShardedTensor, load
-from shardbook.storage import commit, local
+from shardbook.storage import local, replacing
 
 # Wide enough for a load of some columns to step over the others, and large enough to be written behind.
 WHOLE = torch.arange(640 * 8192, dtype=torch.int32).reshape(640, 8192)
@@ -29,7 +29,7 @@ def replace(path, format="torch_dist"):
 
 
 def only_these_calls(monkeypatch, **calls):
-    monkeypatch.setattr(commit, "ctypes", types.SimpleNamespace(CDLL=lambda _: types.SimpleNamespace(**calls)))
+    monkeypatch.setattr(replacing, "ctypes", types.SimpleNamespace(CDLL=lambda _: types.SimpleNamespace(**calls)))
 
 
 @pytest.mark.parametrize("format", ["torch_dist", "safetensors"])

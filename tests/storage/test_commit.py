@@ -12,7 +12,7 @@ from damage import begin_write, put
 from shardbook.checkpoint import Checkpoint
 from shardbook.formats import registry
 from shardbook.formats.writing import WriteOptions
-from shardbook.storage import commit
+from shardbook.storage import replacing
 from shardbook.storage.location import locate
 from shardbook.storage.output import Manifest
 from shardbook.storage.sink import Digest
@@ -38,15 +38,29 @@ def test_an_overwrite_of_the_first_release_that_was_killed_between_its_renames(t
 
 
 def test_a_file_that_arrives_just_before_the_exchange_is_given_back(tmp_path, monkeypatch):
-    def exchange_late(new, target, exchange=commit._exchange):
+    def exchange_late(new, target, exchange=replacing._exchange):
         put(target / "logs" / "late.txt")
         return exchange(new, target)
 
     write(tmp_path / "c", 1)
-    monkeypatch.setattr(commit, "_exchange", exchange_late)
+    monkeypatch.setattr(replacing, "_exchange", exchange_late)
     write(tmp_path / "c", 2)
     assert (value_at(tmp_path / "c"), (tmp_path / "c/logs/late.txt").read_text()) == (2, "mine")
     assert os.listdir(tmp_path) == ["c"]
+
+
+def test_the_index_and_then_the_marker_are_the_last_to_arrive(tmp_path, monkeypatch):
+    """PyTorch takes a folder for whole once it has .metadata, and Megatron once it has metadata.json."""
+    arrived = []
+
+    def replace(source, target, replace=os.replace):
+        arrived.append(target.name)
+        replace(source, target)
+
+    put(tmp_path / "notes.txt")
+    monkeypatch.setattr(os, "replace", replace)
+    write(tmp_path, 1)
+    assert arrived[-2:] == [".metadata", "metadata.json"] and "__0_0.distcp" in arrived
 
 
 def cut_off_commit(folder, monkeypatch):

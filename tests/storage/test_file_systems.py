@@ -13,7 +13,7 @@ import torch
 import shardbook
 from damage import WRITTEN_FORMATS, begin_write, names_below, put, snapshot, weights, write
 from shardbook import CheckpointError, dist_checkpointing
-from shardbook.storage import commit
+from shardbook.storage import disk, replacing
 from shardbook.storage.disk import is_visible
 from shardbook.team import Team
 from shardbook.tensors import Computed
@@ -34,7 +34,7 @@ def limit_renames(monkeypatch, error_for):
     monkeypatch.setattr(os, "rename", rename)
     monkeypatch.setattr(os, "replace", rename)
     monkeypatch.setattr(os, "link", failing(errno.ENOSYS))
-    monkeypatch.setattr(commit, "_exchange", lambda *_: False)
+    monkeypatch.setattr(replacing, "_exchange", lambda *_: False)
 
 
 def gcsfuse(monkeypatch):
@@ -121,12 +121,12 @@ def test_a_name_that_nfs_remembers_as_absent(tmp_path, monkeypatch):
     witness = put(tmp_path / "run" / "step_1" / "made-by-the-leader")
     monkeypatch.setattr(os, "stat", stat)
     monkeypatch.setattr(os, "scandir", scandir)
-    monkeypatch.setattr(commit, "_SECONDS_TO_APPEAR", 0)
+    monkeypatch.setattr(disk, "_SECONDS_TO_APPEAR", 0)
     assert not os.path.exists(witness)
-    commit.require_shared(witness, "run", Team())
+    disk.require_shared(witness, "run", Team())
     assert not is_visible(tmp_path / "run" / "step_2")
     with pytest.raises(CheckpointError, match="not on a file system that all ranks share"):
-        commit.require_shared(tmp_path / "run" / "step_2", "run", Team())
+        disk.require_shared(tmp_path / "run" / "step_2", "run", Team())
 
 
 @pytest.mark.parametrize("locks", ["none", "local to each machine"])

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 import shardbook
 from damage import THOROUGH, WRITTEN_FORMATS, killed_at, put, write
 from shardbook import dist_checkpointing
-from shardbook.storage import commit
+from shardbook.storage import replacing
 
 NAMES = [f"layer{index}.weight" for index in range(6)]
 SIDE = 512 if THOROUGH else 128
@@ -111,7 +111,7 @@ def test_kills_at_random_moments(tmp_path):
 
 def kill_at_every_step(path, format, can_exchange, is_shared):
     if not can_exchange:
-        commit._exchange = lambda *_: False
+        replacing._exchange = lambda *_: False
     versions = []
     for step in itertools.count():
         write(path, filled(1, 1), format, overwrite=True)

@@ -10,12 +10,13 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.format import WHOLE, Format, candidates, manifest_files
 from shardbook.formats.writing import WriteOptions
-from shardbook.storage.commit import ExistsError, Room, Stage
+from shardbook.storage.commit import Stage
 from shardbook.storage.disk import entries, first_link, folders_above, is_real_folder
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, MemoryFile
 from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.replacing import ExistsError, Replacement
 from shardbook.storage.sink import Sink
 from shardbook.tensors import finish_checks, records_of
 
@@ -33,7 +34,13 @@ class _Occupant(NamedTuple):
 
 
 class Destination:
-    """One write of `checkpoint` to `target`. With `share_folder`, a folder may hold other files without asking."""
+    """One write of `checkpoint` to `target`, and the `Policy` that tells its commit what may be replaced there.
+
+    A folder that holds other files is refused, unless `share_folder` or the option to overwrite is set.
+    """
+
+    #: PyTorch's own loader knows no marker, and takes a folder for whole as soon as it has this file.
+    indexes: Collection[str] = (".metadata",)
 
     def __init__(
         self,
@@ -85,40 +92,51 @@ class Destination:
         self._marker, self._single_file = marker, single_file
         return Stage(self.target, self._options.team, self, single_file)
 
-    def check(self) -> Room:
+    def check(self) -> Replacement:
+        """Refuse the target before anything is written, or say what would be replaced there."""
         self._protect_input_folders()
         if self._single_file or not self._path.is_dir():
-            return self.make_room(())
+            return self.replaced_by(())
         occupants = self._occupants(())
         replaced = self._rivals(occupants, {MANIFEST}) or [each for each in occupants if each.is_whole][:1]
         self._replaced_formats = [each.name for each in replaced]
-        room, others = self.make_room(()), sorted(name for name in os.listdir(self._path) if not is_bookkeeping(name))
+        replacement = self._replaced_in_folder((), occupants)
+        others = sorted(name for name in os.listdir(self._path) if not is_bookkeeping(name))
         if others and not self._share_folder:
             raise CheckpointError(
                 f"{self.target} is not a checkpoint and holds other files ({some(others)}), so it is left alone. "
                 "Choose a new or empty folder, or pass --overwrite to write beside them."
             )
-        return room
+        return replacement
 
-    def make_room(self, new: Collection[str]) -> Room:
+    def replaced_by(self, new: Collection[str]) -> Replacement:
+        """Say what the files named `new` replace, or refuse them."""
         if not os.path.lexists(self._path):
-            return Room()
+            return Replacement()
         if not (self._path.is_file() if self._single_file else self._path.is_dir()):
             kind = "file" if self._single_file else "folder"
             raise CheckpointError(f"The output is a {kind}, but {self.target} exists and is not one.")
-        if self._single_file:
-            return self._allowed(Room([self._path.name]), self._path.parent)
+        if not self._single_file:
+            return self._replaced_in_folder(new, self._occupants(new))
+        self._require_replaceable(self._path.parent, [self._path.name], is_whole=True)
+        return Replacement([self._path.name])
+
+    def _replaced_in_folder(self, new: Collection[str], occupants: list[_Occupant]) -> Replacement:
+        """Choose the old checkpoints that go, then look for other files that have one of the `new` names.
+
+        Such a file stays. If the name is an artifact's, such as a tokenizer's, ours is left out. Otherwise we refuse.
+        """
         needed = {*set(new).difference(self._checkpoint.artifacts), *filter(None, [self._marker]), MANIFEST}
-        occupants = self._occupants(new)
-        # One that has appeared since `check`, and needs none of our names, is not ours to replace.
+        # A checkpoint that has appeared since `check`, and has none of the names we need, is not ours to replace.
         rivals = self._rivals(occupants, needed)
         replaced = [each for each in occupants if each in rivals or each.name in self._replaced_formats]
         old = list(dict.fromkeys(first_link(self._path, name) for each in replaced for name in each.files))
-        room = self._allowed(Room(old, is_whole=any(each.is_whole for each in replaced)), self._path)
+        is_whole = any(each.is_whole for each in replaced)
+        self._require_replaceable(self._path, old, is_whole)
 
         going = set(old)
         blocked = {name: found for name in sorted({*needed, *new}) if (found := self._in_the_way(name, going))}
-        # The same kind of save writes these names, so they are the old one's, though nothing lists them.
+        # An old save of the same kind wrote the same names, so these files are its own even if nothing lists them.
         unlisted = needed if self._marker in going else {MANIFEST} if replaced else set()
         old += [blocked.pop(name) for name in sorted(unlisted) if blocked.get(name) and (self._path / name).is_file()]
         if strangers := sorted({found for name, found in blocked.items() if name in needed}):
@@ -126,19 +144,17 @@ class Destination:
                 f"{self.target} holds {some(strangers)}, which is not part of a checkpoint there, so it is left alone. "
                 "The output needs that name. Move it away, or choose another folder."
             )
-        return room._replace(old=old, skipped=list(blocked))
+        return Replacement(old, list(blocked), is_whole)
 
-    def _allowed(self, room: Room, folder: Path) -> Room:
-        for name in room.old if self._inputs else ():
+    def _require_replaceable(self, folder: Path, old: list[str], is_whole: bool) -> None:
+        """Refuse to remove the `old` files of `folder` if one is an input, or if the caller did not ask to."""
+        for name in old if self._inputs else ():
             if source := self._input_paths.get(folder / name):
                 raise self._refusal(source)
-        if room.old and not self._options.overwrite:
-            if room.is_whole:
+        if old and not self._options.overwrite:
+            if is_whole:
                 raise ExistsError(f"{self.target} already exists. {_ADVICE}")
-            raise CheckpointError(
-                f"{self.target} already exists, with part of a checkpoint ({some(room.old)}). {_ADVICE}"
-            )
-        return room
+            raise CheckpointError(f"{self.target} already exists, with part of a checkpoint ({some(old)}). {_ADVICE}")
 
     def _occupants(self, new: Collection[str]) -> list[_Occupant]:
         folder = LocalLocation(self._path)
@@ -152,7 +168,7 @@ class Destination:
         return occupants
 
     def _rivals(self, occupants: list[_Occupant], needed: set[str]) -> list[_Occupant]:
-        """The checkpoints whose names the new one needs. If a folder holds two, the manifest alone condemns neither."""
+        """The checkpoints that have one of the `needed` names or, if none has, the one that owns the manifest."""
         names = needed - {MANIFEST}
         rivals = [each for each in occupants if (self._marker and each.marker == self._marker) or names & {*each.files}]
         return rivals or [each for each in occupants if MANIFEST in each.files]

@@ -1,23 +1,27 @@
-"""A bucket mounted as a folder, as by Mountpoint for S3. It renames little or nothing, and writes only in order."""
+"""Object stores, and buckets that are mounted as folders, as by Mountpoint for S3, which rename little or nothing.
+
+Where nothing can be renamed, nothing is staged. Files go to their final names, and the marker alone commits them.
+"""
 
 import contextlib
 import os
-import secrets
 import shutil
 import tempfile
 from pathlib import Path
 from typing import IO
 
+from shardbook.storage.journal import staging_path
 from shardbook.storage.local import LocalLocation, LocalSink
+from shardbook.storage.replacing import ExistsError, Replacement
 from shardbook.storage.sink import Sink
 
 
 def renames(folder: Path, target_name: str) -> tuple[bool, bool]:
     """Whether folders, and whether files, can be renamed in `folder`. Found by trying, before data is written."""
-    first, second = (folder / f".{target_name}.{secrets.token_hex(4)}.staging" for _ in range(2))
-    first.mkdir()  # named as debris, in case we are killed
+    first, second = (staging_path(folder, target_name) for _ in range(2))
+    first.mkdir()  # named as a staging folder, so that the next write clears it away if we are killed
     try:
-        # Another job may clear the debris away meanwhile, which it could not do where nothing can be renamed.
+        # Another job may clear it away meanwhile, which it could not do where nothing can be renamed.
         with contextlib.suppress(OSError), contextlib.suppress(FileNotFoundError):
             os.rename(first, second)
         if not first.exists():
@@ -31,7 +35,21 @@ def renames(folder: Path, target_name: str) -> tuple[bool, bool]:
             shutil.rmtree(probe, ignore_errors=True)
 
 
+def require_unused(target: object, is_used: bool) -> None:
+    if is_used:
+        raise ExistsError(f"{target} already exists, and an object store cannot replace it safely. Choose a new name.")
+
+
+def clear_unfinished(target: object, folder: Path, replacement: Replacement) -> None:
+    """Delete what a killed save left in `folder`, but refuse to replace a whole checkpoint."""
+    require_unused(target, bool(replacement.old) and replacement.is_whole)
+    for name in replacement.old:
+        os.unlink(folder / name)
+
+
 class BucketLocation(LocalLocation):
+    """A path in a mounted bucket, where a file can only be written from its start to its end."""
+
     def create(self) -> Sink:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         return _InOrderSink(self.path)

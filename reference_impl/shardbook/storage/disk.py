@@ -1,14 +1,20 @@
-"""What a commit needs of a local folder: listing, syncing and permissions. Nothing here follows a link."""
+"""What a commit needs of a local folder: listing it without following links, syncing it, and its permissions."""
 
 import contextlib
 import errno
 import fcntl
 import os
 import shutil
+import socket
 import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from shardbook.errors import CheckpointError, some
+from shardbook.team import Team
+
+_SECONDS_TO_APPEAR = 3
 
 
 def is_real_folder(path: Path) -> bool:
@@ -52,6 +58,7 @@ def idle_seconds(path: Path) -> float:
 
 
 def sync_folder(folder: str | Path) -> None:
+    """Put the names in `folder` on the disk. Syncing a file saves its bytes, but not its name."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -95,3 +102,19 @@ def is_visible(path: Path) -> bool:
             with contextlib.suppress(OSError), os.scandir(folder) as listing:
                 next(listing, None)
     return os.path.exists(path)
+
+
+def require_shared(witness: Path, target: object, team: Team) -> None:
+    """Refuse `target` unless every rank sees `witness`, a name that rank 0 has just made there. Collective."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not (seen := is_visible(witness)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+    def decide(blind_hosts: list[str | None]) -> None:
+        if hosts := sorted({host for host in blind_hosts if host}):
+            raise CheckpointError(
+                f"{target} is not on a file system that all ranks share: {some(hosts, 20)} cannot see it. "
+                "Use a shared folder or an object store. For conversions, set NRL_MEGATRON_CHECKPOINT_DIR to one."
+            )
+
+    team.agree(None if seen else socket.gethostname(), decide)

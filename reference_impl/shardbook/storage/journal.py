@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,11 @@ STAGING_NAME = re.compile(r"\.([^/]*)\.[0-9a-f]{8}\.staging")
 #: The folder, inside a staging folder, that holds the new checkpoint.
 CONTENT = "new"
 _LONGEST_COMMIT_SECONDS = 60
+
+
+def staging_path(folder: Path, target_name: str) -> Path:
+    """A new name in `folder` for a staging folder."""
+    return folder / f".{target_name}.{secrets.token_hex(4)}.staging"
 
 
 def is_bookkeeping(name: str) -> bool:

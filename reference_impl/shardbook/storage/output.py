@@ -21,6 +21,7 @@ class Output:
         self.location = location
         self.written: dict[str, Digest] = {}
         self.markers: dict[str, bytes] = {}
+        self.manifest = Manifest()  # as `seal` wrote it
 
     def _open(self, name: str) -> Sink:
         return (self.location / name).create()
@@ -50,7 +51,8 @@ class Output:
         """Write the manifest, then the markers. `others` are files of the checkpoint that were not created here."""
         files = {**self.written, **{name: Digest.of(data) for name, data in self.markers.items()}}
         files.pop(MANIFEST, None)
-        self.write_bytes(MANIFEST, Manifest(files, dict(notes), tuple(others)).encode())
+        self.manifest = Manifest(files, dict(notes), tuple(others))
+        self.write_bytes(MANIFEST, self.manifest.encode())
         for name, data in self.markers.items():
             self.write_bytes(name, data)
 

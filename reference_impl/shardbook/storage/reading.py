@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,13 +11,7 @@ from shardbook.storage.journal import JOURNAL, settle
 from shardbook.storage.local import LocalLocation, identity
 from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST
-
-REPLACED_NAME = re.compile(r"\.(.+)\.replaced", re.DOTALL)
-
-
-def replaced_path(path: Path) -> Path:
-    """Where release 0.1.0 kept the old checkpoint between the two renames of an overwrite."""
-    return path.parent / f".{path.name}.replaced"
+from shardbook.storage.staging import replaced_path
 
 
 def settled(location: Location) -> Location:

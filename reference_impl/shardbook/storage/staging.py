@@ -3,32 +3,34 @@
 import contextlib
 import json
 import os
-import secrets
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from shardbook.errors import CheckpointError
 from shardbook.storage.disk import entries, idle_seconds, is_real_folder
-from shardbook.storage.journal import CONTENT, JOURNAL, LOCK, STAGING_NAME, settle
+from shardbook.storage.journal import CONTENT, JOURNAL, LOCK, STAGING_NAME, settle, staging_path
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.lock import Lock
 
 #: How long a writer that cannot be asked must have been silent before it counts as dead.
 SILENCE_SECONDS = 3600
 _LOCK, _INVENTORY = "lock", "inventory"
+#: Matches the name that `replaced_path` gives; the group is the checkpoint's name.
+REPLACED_NAME = re.compile(r"\.(.+)\.replaced", re.DOTALL)
 
 
 class Staging:
-    """A staging folder, held by this process until `discard`."""
+    """A staging folder, locked by this process until `discard`. The new checkpoint goes in its subfolder `content`."""
 
     def __init__(self, path: Path, lock: Lock) -> None:
-        self.path, self._lock = path, lock
+        self.path, self.lock = path, lock
 
     @classmethod
     def create(cls, folder: Path, target_name: str) -> "Staging":
         while True:
-            path = _new_name(folder, target_name)
+            path = staging_path(folder, target_name)
             path.mkdir()
             if staging := cls.take(path):  # unless another job has mistaken it for debris
                 return staging
@@ -50,20 +52,17 @@ class Staging:
         return STAGING_NAME.sub(r"\1", self.path.name)
 
     def move_to(self, folder: Path) -> None:
-        self.path = self.path.rename(_new_name(folder, self._target_name))
-        self._lock.path = self.path / _LOCK
+        self.path = self.path.rename(staging_path(folder, self._target_name))
+        self.lock.path = self.path / _LOCK
 
     def will_receive(self, names: Iterable[str]) -> None:
-        """Call before the target's folder becomes `content`. `discard` then deletes `names`, and gives back the rest.
+        """List the files that may be deleted, before the target's own folder is moved here to become `content`.
 
-        That saves a file that somebody adds to the folder just after we last looked.
+        Somebody may add a file to that folder just after we last looked. It is not listed, so `discard` moves it back.
         """
         with LocalLocation(self.path / f"{_INVENTORY}.part").create() as sink:
             sink.write(json.dumps(list(names)).encode())
         os.rename(self.path / f"{_INVENTORY}.part", self.path / _INVENTORY)
-
-    def release(self) -> None:
-        self._lock.release()
 
     def discard(self) -> bool:
         """Delete the folder, and say whether it is gone. It stays if a commit that cannot be finished needs it."""
@@ -77,11 +76,12 @@ class Staging:
         except (CheckpointError, OSError, ValueError):
             return False
         finally:
-            self.release()
+            self.lock.release()
         shutil.rmtree(self.path, ignore_errors=True)
         return not self.path.exists()
 
     def _give_back(self, target: Path) -> None:
+        """Move back to `target` whatever came here with its folder and was not listed by `will_receive`."""
         if not ((self.path / _INVENTORY).exists() and is_real_folder(self.content)):
             return
         for name in set(entries(self.content)).difference(json.loads((self.path / _INVENTORY).read_bytes())):
@@ -90,10 +90,6 @@ class Staging:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             os.rename(self.content / name, target / name)
         os.unlink(self.path / _INVENTORY)
-
-
-def _new_name(folder: Path, target_name: str) -> Path:
-    return folder / f".{target_name}.{secrets.token_hex(4)}.staging"
 
 
 def clear_dead(folder: Path, target_name: str | None = None, dry_run: bool = False) -> list[str]:
@@ -105,7 +101,23 @@ def clear_dead(folder: Path, target_name: str | None = None, dry_run: bool = Fal
             with contextlib.suppress(OSError):  # it is another user's
                 if staging := Staging.take(folder / name):
                     if dry_run:
-                        staging.release()
+                        staging.lock.release()
                     if dry_run or staging.discard():
                         cleared.append(name)
     return cleared
+
+
+def replaced_path(path: Path) -> Path:
+    """Where release 0.1.0 kept the old checkpoint between the two renames of an overwrite."""
+    return path.parent / f".{path.name}.replaced"
+
+
+def clear_debris(target: Path) -> None:
+    """Undo what killed writers of `target` left behind."""
+    if is_real_folder(old := replaced_path(target)):
+        if target.exists():
+            old.rename(staging_path(target.parent, target.name))
+        else:
+            old.rename(target)
+    for folder in (target.parent, target):
+        clear_dead(folder, target.name)

@@ -17,7 +17,7 @@ from shardbook.errors import CheckpointError
 from shardbook.formats import registry
 from shardbook.formats.lightning import moments
 from shardbook.formats.torchfile import state_dicts
-from shardbook.storage import commit
+from shardbook.storage import replacing
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import locate
 from shardbook.storage.reading import unchanged
@@ -126,7 +126,7 @@ class DistributedCheckpointIO(CheckpointIO):
         """Delete a checkpoint. Other files in its folder stay."""
         location = locate(path)
         if isinstance(location, LocalLocation):
-            commit.remove(location.path, lambda: registry.own_files(location))
+            replacing.remove(location.path, lambda: registry.own_files(location))
             return
         store, root = fsspec.url_to_fs(os.fspath(path))
         # The marker is first, so a half-deleted checkpoint is not taken for whole.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardbook.errors import CheckpointError
-from shardbook.storage.commit import require_shared
+from shardbook.storage.disk import require_shared
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
 from shardbook.team import Team

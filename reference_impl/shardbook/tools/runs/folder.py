@@ -17,7 +17,8 @@ from shardbook.formats.trainers import BRIDGE_TRACKER, files_of_save, identify_s
 from shardbook.storage.journal import STAGING_NAME, is_bookkeeping
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.output import MANIFEST
-from shardbook.storage.reading import REPLACED_NAME, settled
+from shardbook.storage.reading import settled
+from shardbook.storage.staging import REPLACED_NAME
 from shardbook.tools.runs.saves import EXPORTED, Save
 
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|safetensors|nemo)$")

@@ -11,13 +11,12 @@ from pathlib import Path
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, describe_os_error, printable, some
 from shardbook.formats.torchfile.loading import is_torch_file
 from shardbook.formats.trainers import files_of_save
-from shardbook.storage import commit
+from shardbook.storage import replacing
 from shardbook.storage.disk import entries, first_link, idle_seconds, is_real_folder
 from shardbook.storage.journal import STAGING_NAME, is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike
-from shardbook.storage.reading import REPLACED_NAME
-from shardbook.storage.staging import SILENCE_SECONDS, clear_dead
+from shardbook.storage.staging import REPLACED_NAME, SILENCE_SECONDS, clear_dead, clear_debris
 from shardbook.tools.runs.folder import INNER_FOLDERS, Entry, series
 from shardbook.tools.runs.latest import Run
 from shardbook.tools.runs.saves import open_parts
@@ -94,7 +93,7 @@ def _clear_debris(run: Run, dry_run: bool) -> list[str]:
             if not dry_run:
                 shutil.rmtree(folder / name, ignore_errors=True)
         elif (old := REPLACED_NAME.fullmatch(name)) and not dry_run:
-            commit.clear_debris(folder / old[1])
+            clear_debris(folder / old[1])
     cleared += clear_dead(folder, dry_run=dry_run)
     for entry in run.entries:
         if is_real_folder(folder / entry.name) and not is_bookkeeping(entry.name):
@@ -242,5 +241,5 @@ def _remove(entry: Entry, dry_run: bool) -> dict[str, str]:
                 if others := sorted(name for name in unowned if not is_bookkeeping(name.partition("/")[0])):
                     kept[f"{place.name}/"] = f"{some(others)} in it, which the save does not own"
             if not dry_run:
-                commit.remove(place.path, own)
+                replacing.remove(place.path, own)
     return kept
