@@ -16,6 +16,7 @@ from shardbook.storage import replacing
 from shardbook.storage.location import locate
 from shardbook.storage.output import Manifest
 from shardbook.storage.sink import Digest
+from shardbook.storage.staging import clear_dead
 from shardbook.tensors import in_memory
 
 
@@ -114,6 +115,22 @@ def test_debris_is_cleared_and_a_live_writer_is_not(tmp_path):
     assert sorted(os.listdir(tmp_path)) == [live.output.location.parent.name, "c"]
     with pytest.raises(shardbook.CheckpointError, match="already exists"):
         live.commit()
+
+
+def test_an_empty_folder_with_a_dead_writers_lock_stays(tmp_path):
+    (tmp_path / ".c.0123abcd.staging").mkdir()
+    put(tmp_path / "c" / ".shardbook-lock", "")
+    assert clear_dead(tmp_path) == [".c.0123abcd.staging"]
+    assert os.listdir(tmp_path) == ["c"] and os.listdir(tmp_path / "c") == []
+
+
+def test_a_removal_that_was_cut_off_ends_with_its_folder(tmp_path):
+    (tmp_path / ".c.0123abcd.staging").mkdir()
+    put(tmp_path / "c" / "old")
+    journal = {"staging": "../.c.0123abcd.staging", "old": {"old": [4, zlib.crc32(b"mine")]}, "new": []}
+    put(tmp_path / "c" / ".shardbook-journal", json.dumps(journal))
+    clear_dead(tmp_path)
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_folder_that_is_no_checkpoint_is_never_replaced(tmp_path):

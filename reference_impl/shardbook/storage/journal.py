@@ -1,7 +1,7 @@
-"""Replace some of a folder's files as if in one step: note what is to be done, do it, and remove the note.
+"""Replace some of a folder's files as if in one step: list the moves in a journal, make them, and delete the journal.
 
-Whoever finds a note that a killed job left finishes the work, so the folder is only ever read whole. Other tools do
-not know of the note. For them, the old commit marker goes first and the new one comes last.
+Whoever finds the journal of a killed job finishes its work, so the folder is only ever read whole. Other tools do not
+know of the journal. For them, the old commit marker goes first and the new one comes last.
 """
 
 import contextlib
@@ -50,6 +50,7 @@ class Journal(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> "Journal | None":
+        """The journal in `folder`, if any. It may come from a stranger, so no name in it may lead outside."""
         if not os.path.exists(folder / JOURNAL):
             return None
         file = LocalLocation(folder / JOURNAL).file()
@@ -64,7 +65,10 @@ class Journal(NamedTuple):
             return journal
 
     def carry_out(self, folder: Path) -> None:
-        """Do whatever is still to do."""
+        """Make the moves that have not been made yet: the old files out, and then the new ones in.
+
+        It can be killed and run again at any point. It refuses if a file has changed since the journal was written.
+        """
         staging = folder / self.staging
         waiting = [name for name in self.new if os.path.lexists(staging / CONTENT / name)]
         arrived = set(self.new).difference(waiting)
@@ -134,8 +138,11 @@ def replace_files(folder: Path, staging: Path, old: Sequence[str], new: Sequence
 
 
 @contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Wait until no other job is committing in `folder`, finish what a killed one began, and keep the others out."""
+def exclusive(folder: Path) -> Iterator[Journal | None]:
+    """Wait until no other job is committing in `folder`, and keep the others out.
+
+    If a killed job left a journal, its work is finished first, and that journal is yielded.
+    """
     path = folder / LOCK
     while not (lock := Lock.take(path, lambda: idle_seconds(path) > _LONGEST_COMMIT_SECONDS)):
         time.sleep(0.005)
@@ -146,19 +153,20 @@ def exclusive(folder: Path) -> Iterator[None]:
                 os.unlink(folder / JOURNAL)
             else:
                 journal.carry_out(folder)
-        yield
+        yield journal
     finally:
         lock.release()
 
 
 def settle(folder: Path, signs: Sequence[str] = (JOURNAL,)) -> None:
-    """Return once no commit is half done in `folder`. It is left untouched unless it has one of these `signs`."""
+    """Return once no commit is half done in `folder`. It is left untouched unless it has a file named in `signs`."""
     try:
         if any(os.path.exists(folder / sign) for sign in signs):
-            with exclusive(folder):
-                pass
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)  # if that was the end of a removal, and nothing else is in it
+            with exclusive(folder) as finished:
+                was_removal = finished is not None and not finished.new
+            if was_removal:
+                with contextlib.suppress(OSError):  # it holds other files
+                    os.rmdir(folder)
     except OSError as error:
         if os.path.exists(folder / JOURNAL):
             raise CheckpointError(
