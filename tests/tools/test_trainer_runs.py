@@ -117,6 +117,19 @@ def test_bridge_resumes_from_its_own_tracker(tmp_path):
     assert shardbook.prune(run, keep=1).kept["iter_0000002"] == "latest_train_state.pt names it"
 
 
+def test_a_save_of_step_0_is_committed_by_a_tracker_that_says_0(tmp_path):
+    run = sample("verl", tmp_path)
+    for name in ("global_step_2", "global_step_4"):
+        shutil.rmtree(run / name, ignore_errors=True)
+    save = (run / "global_step_6").rename(run / "global_step_0")
+    (save / "data.pt").unlink()  # so only the tracker can show that the save was finished
+    put(run / "latest_checkpointed_iteration.txt", "0")
+    assert shardbook.latest(run).path == str(save)
+    (run / "latest_checkpointed_iteration.txt").unlink()
+    with pytest.raises(CheckpointError, match="data.pt, which is written after the weights, is missing"):
+        shardbook.latest(run)
+
+
 def read_hf(save):
     return load_file(save / "model.safetensors")
 

@@ -107,8 +107,9 @@ def tracked_step(run: Location) -> int | None:
 
 
 def _is_past_the_tracker(save: Location) -> bool:
-    step = re.search(r"\d{1,18}$", save.name)
-    return step is None or int(step[0]) > (tracked_step(save.parent) or -1)
+    """Whether the run's tracker file, which is updated after each save, has yet to reach this one."""
+    step, tracked = re.search(r"\d{1,18}$", save.name), tracked_step(save.parent)
+    return step is None or tracked is None or int(step[0]) > tracked
 
 
 # transformers' Trainer
