@@ -1,5 +1,6 @@
 """Where a conversion with no destination goes, and when it is reused."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -61,6 +62,19 @@ def test_a_damaged_conversion_is_made_again(source, lost):
     again = convert(source, to="torch_dist")
     assert not again.reused
     assert shardbook.open(again.destination).tensors["w"].read().tolist() == list(range(8))
+
+
+def test_a_conversion_in_a_read_only_folder_is_reused(source, monkeypatch):
+    def open_read_only(path, flags, *args, open=os.open, **options):
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return open(path, flags, *args, **options)
+
+    convert(source, to="torch_dist")
+    monkeypatch.setattr(os, "open", open_read_only)
+    assert convert(source, to="torch_dist").reused
+    with pytest.raises(CheckpointError, match=f"Read-only file system. Set {VARIABLE}"):
+        convert(source, to="zarr")
 
 
 def test_jobs_that_race_convert_once(source):

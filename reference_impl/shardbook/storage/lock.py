@@ -1,4 +1,4 @@
-"""A file that says "I am working here", and that stops saying so when its process dies."""
+"""A lock on a file, which the system gives up when its process dies."""
 
 import contextlib
 import errno
@@ -12,8 +12,9 @@ from pathlib import Path
 class Lock:
     """Held from `take` until `release`.
 
-    It is a regular file, since NFS keeps a lock on a folder to one machine. Some mounts do that with every lock, and
-    some have none. So the file also names its machine, and silence from another one is not taken for death.
+    On some mounts a lock is seen only by its own machine, and some have no locks. So the file also holds the name of
+    its machine, and a file from another machine counts as locked until it is stale. A folder would not do in place of
+    the file, because NFS never shows a lock on a folder to other machines.
     """
 
     def __init__(self, path: Path, descriptor: int) -> None:
@@ -54,15 +55,20 @@ class Lock:
             return False
 
     def release(self) -> None:
+        """Delete the file, and give up the lock."""
         is_busy = False
         try:
             if self._is_in_place():
                 os.unlink(self.path)
         except OSError as error:
             is_busy = error.errno == errno.EBUSY  # a mounted bucket deletes no file that is open
+        self.unlock()
+        if is_busy:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)
+
+    def unlock(self) -> None:
         with contextlib.suppress(OSError):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # closing is not enough if a forked child has it open too
         with contextlib.suppress(OSError):
             os.close(self._descriptor)
-            if is_busy:
-                os.unlink(self.path)

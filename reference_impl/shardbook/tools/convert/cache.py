@@ -1,7 +1,6 @@
 """Where a conversion goes when no destination is given, and how jobs that race agree to convert once."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -9,12 +8,13 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from shardbook.errors import CheckpointError
 from shardbook.storage.disk import require_shared
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
+from shardbook.storage.lock import Lock
 from shardbook.team import Team
 
 VARIABLE = "NRL_MEGATRON_CHECKPOINT_DIR"
@@ -77,32 +77,25 @@ def converting_alone(destination: Path, team: Team) -> Iterator[None]:
     The lock dies with its process, so a killed job never blocks the next.
     """
     path = destination.with_name(f".{destination.name}.lock")
-    lock: IO[Any] | None = None
     with contextlib.ExitStack() as held:
 
-        def open_lock() -> None:
-            nonlocal lock
+        def take_lock() -> bool:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                lock = held.enter_context(path.open("rb" if path.exists() and not os.access(path, os.W_OK) else "ab"))
+                # Where the file system has no locks, both jobs convert, and the first to commit wins.
+                lock = Lock.take(path, is_stale=lambda: True)
             except OSError as error:
+                if os.path.exists(path):
+                    return True  # a folder that we may only read can still have a conversion to reuse
                 raise CheckpointError(
                     f"Cannot write in {path.parent}: {error.strerror}. Set {VARIABLE} to another folder."
                 ) from error
+            if lock:
+                held.callback(lock.unlock)  # the file stays, since the ranks of another job may be looking for it
+            return lock is not None
 
-        team.from_leader(open_lock)
-        require_shared(path, path.parent, team)
         # Polling keeps the other ranks out of a collective that would time out during a long wait.
-        while not team.from_leader(lambda: _try_lock(lock)):
+        while not team.from_leader(take_lock):
             time.sleep(0.2)
+        require_shared(path, path.parent, team)
         yield
-
-
-def _try_lock(lock: Any) -> bool:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # this file system has no locks: both jobs convert, and the first to commit wins
-    return True
