@@ -17,7 +17,7 @@ _MOST_PAGES = 256
 
 #: The pages that small reads fetched last, of all files. fsspec's caches have one block size and a bound for each file.
 #: Reading 4,000 small tensors takes 26 requests here, and 1,061 with its BlockCache of 64 KiB blocks. With 4 MiB blocks
-#: that cache fetches 64 MiB for slices that cost 2 MiB here, and either way it keeps all of a Zarr checkpoint in memory.
+#: that cache fetches 64 MiB for slices that cost 2 MiB here, and with either it holds all of a Zarr save in memory.
 _pages: OrderedDict[tuple[object, int], bytes] = OrderedDict()
 _pages_lock = threading.Lock()
 

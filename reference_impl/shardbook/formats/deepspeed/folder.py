@@ -1,4 +1,7 @@
-"""The files of a DeepSpeed folder: which tag is meant, what it should hold, and whether we can rebuild it."""
+"""The files of a DeepSpeed run: which save is meant, what it should hold, and whether we can rebuild it.
+
+DeepSpeed puts each save in a folder whose name it calls the *tag*, such as ``global_step100``.
+"""
 
 import contextlib
 import re
@@ -49,7 +52,7 @@ def find_tag(folder: Location) -> Location:
         return folder / pointed[0]
     if pointed:
         raise DamagedCheckpointError(missing_tag(folder, pointed[0]))
-    present = _tags(folder)
+    present = tags_in(folder)
     if len(present) != 1:
         raise CheckpointError(
             f"{folder} has no `latest` file to choose among its tags ({some(present) or 'all are empty'}). "
@@ -58,12 +61,13 @@ def find_tag(folder: Location) -> Location:
     return folder / present[0]
 
 
-def _tags(run: Location) -> list[str]:
+def tags_in(run: Location) -> list[str]:
+    """The names of the tag folders in `run`."""
     return [child.name for child in run.children() if is_tag_folder(child)]
 
 
 def missing_tag(run: Location, tag: str) -> str:
-    others = f" Give one of the tag folders that are there: {some(present)}." if (present := _tags(run)) else ""
+    others = f" Give one of the tag folders that are there: {some(present)}." if (present := tags_in(run)) else ""
     return f"The `latest` file in {run} names the tag {tag!r}, which is missing or empty.{others}"
 
 
@@ -106,7 +110,7 @@ def first_model_file(tag: Location) -> str:
 
 
 def optimizer_files(tag: Location, world_size: int, in_bf16: bool) -> list[str]:
-    """The optimizer files that there should be, spelled as those that are there."""
+    """The optimizer files that there should be, with the prefix of those that are there."""
     prefixes = {match[1] for name in tag.names() if (match := _OPTIMIZER_FILE.fullmatch(name))}
     if len(prefixes) > 1:
         raise CheckpointError(
