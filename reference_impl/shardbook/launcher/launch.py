@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardbook.errors import CheckpointError
-from shardbook.launcher.pickling import pickled
-from shardbook.launcher.protocol import Job, Outcome, Report
+from shardbook.launcher.protocol import Job, Outcome, Report, pickled
 
 T = TypeVar("T")
 logger = logging.getLogger("shardbook.launch")

@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 
 from shardbook.launcher.devices import claim_device
-from shardbook.launcher.pickling import pickled
-from shardbook.launcher.protocol import Job, Outcome
+from shardbook.launcher.protocol import Job, Outcome, pickled
 
 DUMP_STACK = signal.SIGUSR1
 
