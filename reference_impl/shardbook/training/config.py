@@ -1,10 +1,8 @@
 """The small GPT's architecture, and its spellings in Megatron-LM and Hugging Face."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from shardbook.errors import CheckpointError
 
@@ -103,7 +101,7 @@ class GPTConfig:
         )
 
     @classmethod
-    def from_megatron_args(cls, args: Namespace) -> GPTConfig:
+    def from_megatron_args(cls, args: Namespace) -> Self:
         """Read the ``args`` in a Megatron-LM checkpoint's common state, refusing any model but a plain Llama."""
         stored = {name: value for name, value in vars(args).items() if value is not None}
         stored.setdefault("vocab_size", stored.get("padded_vocab_size"))

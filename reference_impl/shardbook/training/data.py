@@ -1,7 +1,5 @@
 """Training data that needs no download."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Adam with its state flattened and cut across the data-parallel ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """A Llama-style GPT whose checkpoints are those of Megatron Core's ``GPTModel``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

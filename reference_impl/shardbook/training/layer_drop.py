@@ -1,13 +1,11 @@
 """Progressive layer dropping (Zhang and He, 2020), with the interface that DeepSpeed 0.15 had."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -32,7 +30,7 @@ class ProgressiveLayerDrop:
         self.load_state_dict({"theta": theta, "gamma": gamma, "seed": seed, "step": 0, "micro_batch": 0})
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any] | str | os.PathLike[str], seed: int = 0) -> ProgressiveLayerDrop:
+    def from_config(cls, config: Mapping[str, Any] | str | os.PathLike[str], seed: int = 0) -> Self:
         """Read the ``progressive_layer_drop`` block of a DeepSpeed configuration, given as a dict or a JSON file.
 
         The defaults are DeepSpeed's. When the block is absent or not enabled, the schedule drops nothing.

@@ -3,8 +3,6 @@
 Each is built from the whole weight and keeps its own part, so a seed gives the same model on every layout.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
-from shardbook.training.parallel import Gather, ParallelLayout, Share, Sum
+from shardbook.training.parallel import ParallelLayout, gathered, shared, summed
 
 # One (axis, position, count) for each axis that a parent puts in front of a tensor, such as the layer number.
 Offsets = tuple[tuple[int, int, int], ...]
@@ -93,14 +91,14 @@ class WordEmbeddings(VocabularyTable):
             return F.embedding(tokens, self.weight)
         rows = tokens - tp.rank * len(self.weight)
         is_ours = (rows >= 0) & (rows < len(self.weight))
-        return Sum.apply(F.embedding(rows * is_ours, self.weight) * is_ours.unsqueeze(-1), tp)
+        return summed(F.embedding(rows * is_ours, self.weight) * is_ours.unsqueeze(-1), tp)
 
 
 class OutputLayer(VocabularyTable):
     def forward(self, hidden: Tensor) -> Tensor:
         tp = self.layout.tp
-        logits = F.linear(Share.apply(hidden, tp), self.weight)
-        return logits if tp.size == 1 else Gather.apply(logits, tp)[..., : self.vocab_size]
+        logits = F.linear(shared(hidden, tp), self.weight)
+        return logits if tp.size == 1 else gathered(logits, tp)[..., : self.vocab_size]
 
 
 class Linear(ShardedModule):
@@ -133,7 +131,7 @@ class RowParallelLinear(Linear):
     weight_axis = 1
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return Sum.apply(F.linear(hidden, self.weight), self.layout.tp)
+        return summed(F.linear(hidden, self.weight), self.layout.tp)
 
 
 class NormColumnParallelLinear(Linear):
@@ -148,7 +146,7 @@ class NormColumnParallelLinear(Linear):
 
     def forward(self, hidden: Tensor) -> Tensor:
         normed = F.rms_norm(hidden, hidden.shape[-1:], self.layer_norm_weight, self.epsilon)
-        return F.linear(Share.apply(normed, self.layout.tp), self.weight)
+        return F.linear(shared(normed, self.layout.tp), self.weight)
 
 
 def swiglu_factory(fused: ShardedTensor, offsets: Offsets, layout: ParallelLayout) -> ShardedTensorFactory:

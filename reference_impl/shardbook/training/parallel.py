@@ -1,9 +1,8 @@
 """A rank's place among the others, and the collectives of tensor parallelism."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardbook
 from shardbook.errors import CheckpointError
+
+_Step = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,19 @@ class Axis:
         """Return this rank's equal part of ``whole``."""
         return whole.chunk(self.size, dim)[self.rank]
 
-    def sum_(self, tensor: Tensor) -> Tensor:
-        """Add up ``tensor`` over the axis, in place. Collective."""
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Return the sum of ``tensor`` over the axis, as a new tensor. Collective."""
+        total = tensor.clone(memory_format=torch.contiguous_format)
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
-        return tensor
+            dist.all_reduce(total, group=self.group)
+        return total
 
     def sum_part(self, whole: Tensor) -> Tensor:
         """Return this rank's part of the sum of ``whole`` over the axis. Collective."""
         if self.size == 1:
             return whole
         if whole.is_cpu:  # gloo has no reduce_scatter in PyTorch 2.6
-            return self.part(self.sum_(whole.clone())).clone()
+            return self.part(self.sum(whole)).clone()
         part = torch.empty_like(self.part(whole))
         dist.reduce_scatter(part, list(whole.chunk(self.size)), group=self.group)
         return part
@@ -79,7 +81,7 @@ class ParallelLayout:
     dp: Axis = Axis()
 
     @classmethod
-    def create(cls, tp: int = 1, pp: int = 1) -> ParallelLayout:
+    def create(cls, tp: int = 1, pp: int = 1) -> Self:
         """Arrange all ranks in Megatron's order, giving what TP and PP leave to DP. Collective."""
         world_size = dist.get_world_size() if dist.is_initialized() else 1
         if min(tp, pp) < 1 or world_size % (tp * pp):
@@ -97,39 +99,29 @@ class ParallelLayout:
         return f"TP{self.tp.size} x PP{self.pp.size} x DP{self.dp.size}"
 
 
-class Share(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
+    """Does one thing to a tensor on the way forward, and another to its gradient on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, forward: _Step, backward: _Step) -> Tensor:
+        ctx.backward_step = backward
+        return forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.backward_step(gradient), None, None
+
+
+def shared(tensor: Tensor, tp: Axis) -> Tensor:
     """Hand one input to every tensor-parallel rank. Its gradient is the sum of theirs."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
-        ctx.axis = axis
-        return tensor
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.axis.sum_(gradient.clone(memory_format=torch.contiguous_format)), None
+    return _Collective.apply(tensor, lambda same: same, tp.sum)
 
 
-class Sum(torch.autograd.Function):
+def summed(partial: Tensor, tp: Axis) -> Tensor:
     """Add up the ranks' partial results. Each rank gets the whole gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
-        return axis.sum_(tensor.clone(memory_format=torch.contiguous_format))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+    return _Collective.apply(partial, tp.sum, lambda same: same)
 
 
-class Gather(torch.autograd.Function):
+def gathered(part: Tensor, tp: Axis) -> Tensor:
     """Join the ranks' results along the last dimension. Each rank gets its own part of the gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
-        ctx.axis = axis
-        return axis.gather(tensor, dim=-1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.axis.part(gradient, dim=-1), None
+    return _Collective.apply(part, lambda ours: tp.gather(ours, dim=-1), lambda whole: tp.part(whole, dim=-1))

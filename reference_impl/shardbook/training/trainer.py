@@ -1,7 +1,5 @@
 """A training loop for the small GPT that saves on one layout and resumes on another."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from dataclasses import asdict
@@ -104,7 +102,7 @@ class Trainer:
             if not pp.is_first:
                 assert inputs.grad is not None
                 pp.send(inputs.grad, pp.rank - 1)
-        return dp.sum_(pp.sum_(loss)).item() / dp.size
+        return dp.sum(pp.sum(loss)).item() / dp.size
 
     def sharded_state_dict(self) -> dict[str, Any]:
         """Describe everything that the run needs to continue. The same dict serves to save and to load."""
