@@ -11,6 +11,7 @@ from shardbook.formats.deepspeed.folder import POINTERS
 from shardbook.formats.format import candidates
 from shardbook.formats.megatron_lm import TRACKER
 from shardbook.models.ledger import FILES, Ledger
+from shardbook.storage.disk import folders_above
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.output import MANIFEST
@@ -47,15 +48,14 @@ def other_files(given: PathLike, checkpoint: Checkpoint) -> dict[str, Location]:
         return {}
     defined = (format.defined_files(inner) for format, _ in candidates(inner, registry.FORMATS))
     read = {str(inner / name) for name in next(filter(None, defined), set()).difference(checkpoint.unread)}
-    read |= {str(inner)}
-    read |= {file.label for file in checkpoint.artifacts.values()}
+    read |= {str(inner), *(file.label for file in checkpoint.artifacts.values())}
     read |= {str(inner / MANIFEST), *(str(top / name) for name in (TRACKER, *POINTERS) if top is not inner)}
-    through = {name[:at] for name in read for at, character in enumerate(name) if character == "/"}
+    through = {above for name in read for above in folders_above(name)}
     return {name: place for name, place in _walk(top) if str(place) not in read and str(place) not in through}
 
 
 def account_for_files(given: PathLike, source: Checkpoint, output: Checkpoint, target: object, ledger: Ledger) -> None:
-    """Enter each file of the source that `output` does not have. Call it before writing."""
+    """Record as dropped each file of the source that `output` does not have. Call it before writing."""
     entered = {name for names in ledger.dropped.values() for name in names}
     carried = set(map(id, output.artifacts.values()))
     lost = [name for name, file in source.artifacts.items() if id(file) not in carried and name not in entered]

@@ -6,22 +6,13 @@ format, and still says how to put the moments back.
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardbook.geometry import Shape
 
 PREFIX = "optimizer.state."
 _BUFFER = re.compile(r"(running_mean|running_var|inv_freq)$")
-
-
-def _unwrapped(entry: Any) -> Any:
-    """The optimizer's own state dict, inside those of NeMo's EMA and mixed-precision wrappers."""
-    for _ in range(3):
-        if isinstance(entry, dict) and isinstance(entry.get("state"), dict) and "param_groups" in entry:
-            return entry
-        entry = entry.get("opt", entry.get("optimizer")) if isinstance(entry, dict) else None
-    return None
 
 
 def _moments(state: Any) -> dict[str, Any]:
@@ -32,14 +23,14 @@ def _moments(state: Any) -> dict[str, Any]:
 
 
 def _earliest(wanted: Sequence[Shape | None], shapes: Sequence[Shape]) -> list[int] | None:
-    """Where each wanted shape comes in `shapes` if each is taken as early as the order allows. None fits any."""
+    """The earliest places in `shapes` at which the `wanted` shapes occur in order. A wanted None matches any shape."""
     remaining = iter(range(len(shapes)))
     found = [next((at for at in remaining if shape in (None, shapes[at])), -1) for shape in wanted]
     return None if -1 in found else found
 
 
 def _owners(optimizer: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[Any, str]:
-    """The weight of each parameter number, where only one is possible.
+    """For each parameter number, the name of its weight, where only one weight is possible.
 
     A group may list its parameters' names. Otherwise it is taken to follow the state dict's order, as it does when
     built from ``parameters()``: a weight is certain when matching shapes from either end finds the same one.
@@ -66,20 +57,22 @@ def _owners(optimizer: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[An
     return owners if len(set(owners.values())) == len(owners) else {}
 
 
-def _copies(optimizer_states: Sequence[Any]) -> Iterator[tuple[Any, dict[str, Any] | None]]:
-    """Each entry, copied deeply enough to replace its moments, and the optimizer's own state dict within it."""
-    for entry in optimizer_states:
-        entry = copy.copy(entry)
-        inner: Any = entry
-        if _unwrapped(entry) is None:
-            yield entry, None
-            continue
-        while _unwrapped(inner) is not inner:
-            key = "opt" if "opt" in inner else "optimizer"
-            inner[key] = copy.copy(inner[key])
-            inner = inner[key]
-        inner["state"] = {number: copy.copy(state) for number, state in inner["state"].items()}
-        yield entry, inner
+def _copied(entry: Any, depth: int = 3) -> tuple[Any, dict[str, Any] | None]:
+    """A copy of `entry` that is deep enough to replace its moments, and the optimizer's own state dict within it.
+
+    NeMo's EMA and mixed-precision wrappers each put that state dict inside one of their own.
+    """
+    if not (depth and isinstance(entry, dict)):
+        return entry, None
+    entry = copy.copy(entry)
+    if isinstance(entry.get("state"), dict) and "param_groups" in entry:
+        entry["state"] = {number: copy.copy(state) for number, state in entry["state"].items()}
+        return entry, entry
+    key = "opt" if "opt" in entry else "optimizer"
+    wrapped, optimizer = _copied(entry.get(key), depth - 1)
+    if optimizer:
+        entry[key] = wrapped
+    return entry, optimizer
 
 
 def take_out(
@@ -93,7 +86,7 @@ def take_out(
     A caller that has the optimizers can name their `parameters`.
     """
     entries, moments = [], dict[str, Any]()
-    for index, (entry, optimizer) in enumerate(_copies(optimizer_states)):
+    for index, (entry, optimizer) in enumerate(map(_copied, optimizer_states)):
         entries.append(entry)
         if parameters is not None:
             owners: dict[Any, Any] = {number: name for number, name in enumerate(parameters[index]) if name in weights}
@@ -111,7 +104,7 @@ def take_out(
 def put_back(optimizer_states: Sequence[Any], fetch: Callable[[str], Any]) -> list[Any]:
     """The inverse of `take_out`. `fetch` gives the moment of a name."""
     entries = []
-    for entry, optimizer in _copies(optimizer_states):
+    for entry, optimizer in map(_copied, optimizer_states):
         entries.append(entry)
         for state in optimizer["state"].values() if optimizer else ():
             for kind, name in state.items() if isinstance(state, dict) else ():
