@@ -74,6 +74,7 @@ class Team:
         return self._apart("background", _BACKGROUND_WAIT)
 
     def _apart(self, purpose: str, timeout: datetime.timedelta) -> "Team":
+        """The same ranks on a separate connection, of which there is one for each `purpose`."""
         if self.size == 1:
             return Team()
         if not isinstance(self._group, dist.ProcessGroup):  # apart already, as when one tool calls another
@@ -92,7 +93,7 @@ class Team:
         return self._exchange(report, decide, None)
 
     def plan(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> R:
-        """As `exchange`, for a pure `decide`. When every rank reports what it did last time, only hashes travel."""
+        """As `exchange`, for a pure `decide`. If every report is the same as last time, only their hashes are sent."""
         known: list[bytes] = []
 
         def recall(hashes: list[bytes]) -> list[Any]:
@@ -143,6 +144,7 @@ class Team:
             raise
 
     def _exchange(self, report: Any, decide: Callable[[list[Any]], Sequence[Any]], cause: Exception | None) -> Any:
+        """Gather the reports and scatter the replies. If a report is a failure, or `decide` raises, all ranks raise."""
         reports = self._gather(report)
         replies: Sequence[Any] = []
         if self.leads:

@@ -116,6 +116,7 @@ class _Resolver:
         return self._interpolate(value, path) if isinstance(value, str) and "${" in value else value
 
     def _interpolate(self, text: str, path: _Path) -> Any:
+        """Replace the references in `text`, innermost first. One that is the whole text keeps its value's type."""
         nested: list[list[Any]] = [[]]  # the pieces of the text, then of each ${ that is still open
         position = 0
         for token in _TOKEN.finditer(text):

@@ -30,7 +30,7 @@ class File(ABC):
         """Fill `buffer` from `offset`, or raise. Callers stay within `size`: see `require`."""
 
     def window(self, offset: int, length: int) -> memoryview:
-        """A range to pick parts from, which costs no copy where the storage allows."""
+        """A view of a range, for a caller that wants scattered parts of it. A local file maps it, with no copy."""
         buffer = memoryview(bytearray(length))
         self.read_into(offset, buffer)
         return buffer

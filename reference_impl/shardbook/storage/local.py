@@ -40,7 +40,7 @@ def _read_some(descriptor: int, offset: int, buffer: memoryview) -> int:
 
 
 class LocalFile(File):
-    """A file as it was when first seen: one that is replaced later is never mixed with its successor."""
+    """A file as it was when first seen. If it is replaced, a read gives the old bytes or raises, never the new ones."""
 
     _descriptor: int | None = None
 
@@ -49,6 +49,7 @@ class LocalFile(File):
         self._path, self.identity = path.absolute(), identity(status)
 
     def _open(self) -> int:
+        """A descriptor. It is kept for later reads, unless too many files are open already."""
         descriptor = os.open(self._path, os.O_RDONLY)
         if identity(os.fstat(descriptor)) != self.identity:
             os.close(descriptor)

@@ -25,7 +25,7 @@ def settled(location: Location) -> Location:
 
 
 def _version(path: Path) -> object:
-    """What differs after any commit at `path`: each brings a new file, or a new manifest. None during one."""
+    """A value that changes with every commit at `path`, as each brings a new file or manifest. None during one."""
 
     def look() -> object:
         with contextlib.suppress(OSError):

@@ -54,6 +54,7 @@ class RemoteFile(File):
             buffer[start : start + _REQUEST_BYTES] = request.result()
 
     def _page(self, number: int, last_needed: int) -> bytes:
+        """One page, from the cache or a request. While reads are in sequence, each request is twice as long."""
         with _pages_lock:
             if (key := (self._identity, number)) in _pages:
                 _pages.move_to_end(key)

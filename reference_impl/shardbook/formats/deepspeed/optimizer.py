@@ -35,7 +35,7 @@ class ZeroOptimizer:
 
 
 def read_partitions(tag: Location, files: Sequence[str], groups: Groups) -> ZeroOptimizer:
-    """A file for each rank, with that rank's part of every flat buffer."""
+    """Read an ordinary ZeRO save, in which each rank's file holds that rank's part of every flat buffer."""
     ranks = [load_file(tag, name)["optimizer_state_dict"] for name in files]
     result, steps = ZeroOptimizer(_stage(ranks[0])), []
     masters = "fp32_flat_groups" if result.stage == 3 else "single_partition_of_fp32_groups"
@@ -65,7 +65,7 @@ def read_partitions(tag: Location, files: Sequence[str], groups: Groups) -> Zero
 
 
 def read_universal(folder: Location, groups: Groups) -> ZeroOptimizer:
-    """A folder for each parameter, with a file for each kind of state."""
+    """Read a universal checkpoint, which has a folder for each parameter, with a file for each kind of state."""
     saved = load_file(folder, "optimizer_state.pt")
     result, steps = ZeroOptimizer(_stage(saved)), []
     for index, shapes in enumerate(groups):

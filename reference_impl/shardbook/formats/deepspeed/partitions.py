@@ -53,7 +53,7 @@ class Partitioned(Strided):
 def cut_group(
     shapes: Mapping[str, Shape], buffers: Sequence[LazyTensor], gaps: Sequence[int] | None = None
 ) -> dict[str, LazyTensor]:
-    """Stages 1 and 2: the parameters are joined, each followed by its gap, and the result is cut into equal slices."""
+    """The parameters of stages 1 and 2, which join them all, each with its padding, and cut that into equal slices."""
     starts, total = {}, 0
     for (name, shape), gap in zip(shapes.items(), gaps or [0] * len(shapes), strict=True):
         if type(gap) is not int or gap < 0:
@@ -69,7 +69,7 @@ def cut_group(
 
 
 def cut_parameters(shapes: Mapping[str, Shape], buffers: Sequence[LazyTensor]) -> dict[str, LazyTensor]:
-    """Stage 3: each parameter is cut into equal pieces, and each rank joins the pieces it got."""
+    """The parameters of stage 3, which cuts each into equal pieces, and has each rank join the pieces it got."""
     tensors: dict[str, LazyTensor] = {}
     base = 0
     for name, shape in shapes.items():

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.errors import ChangedError, CheckpointError
+from shardbook.errors import CheckpointError
 from shardbook.formats import registry
 from shardbook.formats.deepspeed.folder import pointed_tags
 from shardbook.formats.format import WHOLE, State
@@ -19,7 +19,7 @@ from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.output import MANIFEST
 from shardbook.storage.reading import settled
 from shardbook.storage.staging import REPLACED_NAME
-from shardbook.tools.runs.saves import EXPORTED, Save
+from shardbook.tools.runs.saves import EXPORTED, save_or_flaw
 
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|safetensors|nemo)$")
 _RANK_FOLDER = re.compile(r"mp_rank_\d+|tp_rank_\d+_pp_rank_\d+")
@@ -50,7 +50,7 @@ _DEEPEST_SAVE = 6
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunEntry:
     """Something in a run's folder that is a checkpoint, or was on its way to becoming one."""
 
     name: str
@@ -70,6 +70,9 @@ class Entry:
     def is_last_copy(self) -> bool:
         """Whether it is Lightning's resume point, which often repeats another checkpoint."""
         return bool(re.search(r"(^|-)last(-v\d+)?$", _stem(self.name)))
+
+
+Entry = RunEntry  # the name that tools/average imports
 
 
 def _stem(name: str) -> str:
@@ -93,7 +96,7 @@ def step_of(checkpoint: Checkpoint) -> int | None:
 
 
 def series(name: str, metrics: Collection[str] = ()) -> str | None:
-    """What a name shares with the other saves of its run, or None if somebody chose it by hand."""
+    """`name` without its step and metrics, which all saves of a run share. None if somebody chose it by hand."""
 
     def blanked(field: re.Match[str]) -> str:
         return f"{field[1]}=" if _VARYING.fullmatch(field[1]) or field[1] in metrics else field[0]
@@ -120,7 +123,7 @@ def tracked_names(run: Location) -> dict[str, str]:
     return tracked
 
 
-def find_run(directory: PathLike) -> tuple[Location, list[Entry]]:
+def find_run(directory: PathLike) -> tuple[Location, list[RunEntry]]:
     """The folder that holds a run's saves, and its entries, newest first.
 
     That is `directory`, or the ``checkpoints`` or ``checkpoint`` in it, as NeMo, Lightning and torchtitan make.
@@ -131,7 +134,7 @@ def find_run(directory: PathLike) -> tuple[Location, list[Entry]]:
     inner = [given / name for name in INNER_FOLDERS if (given / name).is_dir()]
     runs = [(run, _survey(run)) for run in (*inner, given) if run is given or not registry.own_files(run)]
 
-    def newest(run: tuple[Location, list[Entry]]) -> int:
+    def newest(run: tuple[Location, list[RunEntry]]) -> int:
         own = [each for each in run[1] if not (each.aside or os.path.islink(str(each.location)))]
         return max((each.step or 0 for each in own if run[0] is not given or each.step is not None), default=-1)
 
@@ -143,10 +146,10 @@ def find_run(directory: PathLike) -> tuple[Location, list[Entry]]:
     return run, entries
 
 
-def _survey(run: Location) -> list[Entry]:
-    """Reads names, and the metadata of the saves whose names have no step."""
+def _survey(run: Location) -> list[RunEntry]:
+    """The saves in `run`, newest first. Only those whose names have no step are opened."""
     places = _places(run)
-    entries = [entry for name in places for entry in _entry(name, places)]
+    entries = [entry for name in places if (entry := _entry(name, places))]
     # At one step, the resume point comes first: it is the one that the trainer itself would take.
     return sorted(entries, key=lambda entry: (-1 if entry.step is None else entry.step, entry.is_last_copy))[::-1]
 
@@ -166,38 +169,34 @@ def _places(run: Location) -> dict[str, list[Location]]:
     return places
 
 
-def _entry(name: str, places: dict[str, list[Location]]) -> Iterator[Entry]:
+def _entry(name: str, places: dict[str, list[Location]]) -> RunEntry | None:
+    """What `name` is to the run, or None if it is no save. NeMo's markers and EMA files are matched to their saves."""
     location, *other_ranks = places[name]
     stem = _stem(name)
     if staging := STAGING_NAME.fullmatch(name):
-        if not _stem(staging[1]).endswith("-averaged"):
-            yield Entry(name, location, step_in_name(staging[1]), "a save that is running, or was killed")
-        return
+        entry = RunEntry(name, location, step_in_name(staging[1]), "a save that is running, or was killed")
+        return None if _stem(staging[1]).endswith("-averaged") else entry
     if name.endswith("-unfinished"):
-        if name.removesuffix("-unfinished") not in map(_stem, places):
-            yield Entry(name, location, step_in_name(name), "the marker of a save that left nothing else")
-        return
+        entry = RunEntry(name, location, step_in_name(name), "the marker of a save that left nothing else")
+        return None if name.removesuffix("-unfinished") in map(_stem, places) else entry
     related = (f"{stem}-EMA", f"{stem}-EMA.ckpt", f"{stem}-unfinished")
     companions = (*other_ranks, *(each for other in related for each in places.get(other, ())))
-    entry = (
-        None if name.startswith(".") else _as_found(Entry(name, location, step_in_name(name), companions=companions))
-    )
-    if entry is None:
-        return
+    entry = RunEntry(name, location, step_in_name(name), companions=companions)
+    if name.startswith(".") or not (found := _as_found(entry)):
+        return None
     if stem.endswith("-EMA"):
-        yield replace(entry, aside="the EMA companion of another checkpoint")
-    elif stem.endswith("-averaged"):
-        yield replace(entry, step=None, aside="an earlier average")
-    elif name.endswith(".nemo"):
-        yield replace(entry, aside=EXPORTED)
-    elif f"{stem}-unfinished" in places:
-        yield replace(entry, flaw=f"its save is not finished: {stem}-unfinished is still there", is_unfinished=True)
-    else:
-        yield entry if entry.step is not None or entry.flaw or entry.aside else _with_stored_step(entry)
+        return replace(found, aside="the EMA companion of another checkpoint")
+    if stem.endswith("-averaged"):
+        return replace(found, step=None, aside="an earlier average")
+    if name.endswith(".nemo"):
+        return replace(found, aside=EXPORTED)
+    if f"{stem}-unfinished" in places:
+        return replace(found, flaw=f"its save is not finished: {stem}-unfinished is still there", is_unfinished=True)
+    return found if found.step is not None or found.flaw or found.aside else _with_stored_step(found)
 
 
-def _as_found(entry: Entry) -> Entry | None:
-    """`entry` with what its format says of it, or None if it is no save."""
+def _as_found(entry: RunEntry) -> RunEntry | None:
+    """`entry` with any flaw that its files' names and markers show, or None if it is not a save."""
     is_numbered = series(entry.name) is not None
     if entry.location.is_file():
         is_save = _SUFFIX.search(entry.name) and (is_numbered or entry.name.endswith((".ckpt", ".nemo")))
@@ -209,7 +208,7 @@ def _as_found(entry: Entry) -> Entry | None:
         _, found = identify_save(folder)
         if found.state is State.UNFINISHED:
             return replace(entry, flaw=found.reason, is_unfinished=True)
-        if found == WHOLE and files_of_save(folder):  # which a whole other run does not have
+        if found == WHOLE and files_of_save(folder):  # the folder of another run opens too, but owns no files
             return entry
         if is_numbered and all(map(is_bookkeeping, folder.names())):
             return replace(entry, flaw="its save has only just begun, or was killed", is_unfinished=True)
@@ -220,13 +219,10 @@ def _as_found(entry: Entry) -> Entry | None:
     return None
 
 
-def _with_stored_step(entry: Entry) -> Entry:
-    try:
-        save = Save.read(entry.location)
-    except ChangedError:
-        raise
-    except CheckpointError as error:
-        return replace(entry, flaw=str(error))
+def _with_stored_step(entry: RunEntry) -> RunEntry:
+    """Open a save whose name has no step, and take the step from its content."""
+    if isinstance(save := save_or_flaw(entry.location), str):
+        return replace(entry, flaw=save)
     aside = save.aside
     if aside is None and save.step is None and entry.name != "release" and not entry.is_last_copy:
         aside = "it has no step, in its name or inside"

@@ -6,14 +6,14 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, printable
+from shardbook.errors import CheckpointError, DamagedCheckpointError, printable
 from shardbook.formats.megatron_lm import TRACKER
 from shardbook.formats.trainers import files_of_save, tracked_step
 from shardbook.storage.disk import is_visible
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike, locate
-from shardbook.tools.runs.folder import Entry, find_run, series, traces, tracked_names
-from shardbook.tools.runs.saves import OPTIMIZER_ALONE, Save, first_damage
+from shardbook.tools.runs.folder import RunEntry, find_run, series, traces, tracked_names
+from shardbook.tools.runs.saves import OPTIMIZER_ALONE, Save, first_damage, save_or_flaw
 
 _MOST_TRACES = 10
 _SAME_MOMENT_SECONDS = 5
@@ -56,22 +56,17 @@ class Run:
         self._saves: dict[str, Save | str] = {}
         self._times: dict[str, float] = {}
 
-    def _read(self, entry: Entry) -> Save | str:
+    def _read(self, entry: RunEntry) -> Save | str:
         if entry.name not in self._saves:
-            try:
-                self._saves[entry.name] = entry.flaw or Save.read(entry.location)
-            except ChangedError:
-                raise  # passing it over would resume from an older step, for no fault of this one
-            except CheckpointError as error:
-                self._saves[entry.name] = str(error)
+            self._saves[entry.name] = entry.flaw or save_or_flaw(entry.location)
         return self._saves[entry.name]
 
-    def save(self, entry: Entry) -> Save | None:
+    def save(self, entry: RunEntry) -> Save | None:
         """What `entry` holds, or None if it cannot be opened."""
         save = self._read(entry)
         return save if isinstance(save, Save) else None
 
-    def flaw(self, entry: Entry, quick: bool) -> str | None:
+    def flaw(self, entry: RunEntry, quick: bool) -> str | None:
         """Why the run could not resume from `entry`, or None if it could."""
         if reason := entry.aside or entry.flaw or self._is_uncommitted(entry):
             return reason
@@ -79,7 +74,7 @@ class Run:
             return save
         return save.aside or save.shortfall or self._lacks_optimizer(entry, save) or first_damage(entry.location, quick)
 
-    def continues(self, newer: Entry, older: Entry) -> bool:
+    def continues(self, newer: RunEntry, older: RunEntry) -> bool:
         """Whether the names and the content of two saves fit with their being of one run."""
         ours, theirs = self.save(newer), self.save(older)
         return (
@@ -88,8 +83,8 @@ class Run:
             and (theirs is None or ours.continues(theirs))
         )
 
-    def _is_uncommitted(self, entry: Entry) -> str | None:
-        """Megatron-LM's per-rank files have no marker of their own: the tracker, written last, commits them."""
+    def _is_uncommitted(self, entry: RunEntry) -> str | None:
+        """Refuse Megatron-LM's per-rank files until the run's tracker file names them, since they have no marker."""
         if TRACKER not in self.tracked.values() or not entry.location.is_dir():
             return None
         committed = tracked_step(self.folder) or 0
@@ -98,12 +93,12 @@ class Run:
         return None
 
     @cached_property
-    def _with_optimizer(self) -> list[tuple[Entry, Save]]:
+    def _with_optimizer(self) -> list[tuple[RunEntry, Save]]:
         saves = ((entry, self.save(entry)) for entry in self.entries if not entry.aside)
         return [(entry, save) for entry, save in saves if save and save.has_optimizer]
 
-    def _lacks_optimizer(self, entry: Entry, save: Save) -> str | None:
-        """We cannot know what a hand-written loop needs, except from its other saves."""
+    def _lacks_optimizer(self, entry: RunEntry, save: Save) -> str | None:
+        """Refuse a save with no optimizer if the run's other saves have one: we know no more of what a loop needs."""
         if save.has_optimizer:
             return None
         if any(theirs.is_optimizer_alone and other.step == entry.step for other, theirs in self._with_optimizer):
@@ -113,8 +108,8 @@ class Run:
                 return f"it cannot be resumed: it lacks the optimizer, which {other.name} has"
         return None
 
-    def was_written_after(self, entry: Entry, other: Entry) -> bool:
-        """A run that was started again writes its low steps after the high ones of the run before."""
+    def was_written_after(self, entry: RunEntry, other: RunEntry) -> bool:
+        """Whether `entry` is the later by the clock. A run that starts again writes low steps after old high ones."""
         for each in (entry, other):
             if each.name not in self._times:
                 self._times[each.name] = _written_at(each.location)
@@ -168,13 +163,14 @@ def latest(directory: PathLike, *, quick: bool = False) -> Latest:
 
 
 def _broken_links_above(folder: Location) -> dict[str, str]:
-    """A link to storage that is not mounted must not pass for a run that has not begun."""
+    """The broken links on the way to `folder`. Storage that is not mounted must not pass for a run with no saves."""
     paths = (folder.path, *folder.path.parents) if isinstance(folder, LocalLocation) else ()
     broken = [path for path in paths if os.path.islink(path) and not os.path.exists(path)]
     return {str(path): f"it is a link to {os.readlink(path)}, which is not there" for path in broken}
 
 
 def _nothing_usable(folder: Location, found: dict[str, str], if_nothing: str) -> Latest:
+    """Raise if some saves were `found` and are unusable. Otherwise report that the run has not saved yet."""
     if not found:
         return Latest(str(folder), None, None, {}, (if_nothing,))
     report = Latest(str(folder), None, None, found, (f"None of the checkpoints in {folder} is usable.",))

@@ -17,7 +17,7 @@ from shardbook.storage.journal import STAGING_NAME, is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike
 from shardbook.storage.staging import REPLACED_NAME, SILENCE_SECONDS, clear_dead, clear_debris
-from shardbook.tools.runs.folder import INNER_FOLDERS, Entry, series
+from shardbook.tools.runs.folder import INNER_FOLDERS, RunEntry, series
 from shardbook.tools.runs.latest import Run
 from shardbook.tools.runs.saves import open_parts
 
@@ -101,9 +101,12 @@ def _clear_debris(run: Run, dry_run: bool) -> list[str]:
     return cleared
 
 
-def _sort_out(run: Run, keep: int, quick: bool) -> tuple[dict[str, str], list[Entry]]:
-    """The entries that stay, each with the reason, and those that `keep` good saves of their own run have followed."""
-    good: list[Entry] = []
+def _sort_out(run: Run, keep: int, quick: bool) -> tuple[dict[str, str], list[RunEntry]]:
+    """Divide the entries into those that stay, each with the reason, and those that are superseded.
+
+    Going from the newest, a save is superseded once its own run has `keep` good saves at later steps.
+    """
+    good: list[RunEntry] = []
     kept, superseded = {}, []
     for entry in run.entries:
         if entry.aside or entry.step is None or series(entry.name) is None:
@@ -111,7 +114,7 @@ def _sort_out(run: Run, keep: int, quick: bool) -> tuple[dict[str, str], list[En
             continue
         try:
             is_needed = len({newer.step for newer in good if _follows(run, newer, entry)}) < keep
-            # Those that stay are read in full, since the others go on their word.
+            # A save that stays is read in full, since older ones are deleted on the strength of it.
             flaw = run.flaw(entry, quick or not is_needed)
         except ChangedError:
             is_needed, flaw = True, "another job is replacing or removing it"
@@ -130,13 +133,13 @@ def _sort_out(run: Run, keep: int, quick: bool) -> tuple[dict[str, str], list[En
     return kept, [entry for entry in superseded if entry.name not in kept]
 
 
-def _follows(run: Run, newer: Entry, older: Entry) -> bool:
+def _follows(run: Run, newer: RunEntry, older: RunEntry) -> bool:
     """Whether `newer` is a later save of the run that `older` is of."""
     is_later = (newer.step or 0) > (older.step or 0)
     return is_later and run.continues(newer, older) and not run.was_written_after(older, newer)
 
 
-def _is_dead(entry: Entry) -> bool:
+def _is_dead(entry: RunEntry) -> bool:
     """Whether it is a save that never finished, has no weights to be rescued, and has been silent for a long time."""
     places = (entry.location, *entry.companions)
     if not (entry.is_unfinished and all(idle_seconds(Path(str(each))) > SILENCE_SECONDS for each in places)):
@@ -147,7 +150,7 @@ def _is_dead(entry: Entry) -> bool:
         return isinstance(error, DamagedCheckpointError)
 
 
-def _still_needed(run: Run, superseded: list[Entry], debris: list[str]) -> dict[str, str]:
+def _still_needed(run: Run, superseded: list[RunEntry], debris: list[str]) -> dict[str, str]:
     """Those of `superseded` that something which stays refers to, each with the reason."""
     references = list(_references(run, debris)) if superseded else []
     going = {entry.name for entry in superseded}
@@ -159,7 +162,10 @@ def _still_needed(run: Run, superseded: list[Entry], debris: list[str]) -> dict[
 
 
 def _references(run: Run, debris: list[str]) -> Iterator[tuple[str | None, str, str]]:
-    """Which save, if any, depends on which name, and why."""
+    """Every reason to keep a save, as (who refers to it, its name, the reason).
+
+    The first is the name of another save, whose reference counts only if that save stays, or None if it always counts.
+    """
     yield from ((None, name, f"{file} names it") for name, file in run.tracked.items())
     steps = {entry.name: entry.step or 0 for entry in run.entries}
     goes_with = {each.name: entry.name for entry in run.entries for each in entry.companions}
@@ -169,7 +175,7 @@ def _references(run: Run, debris: list[str]) -> Iterator[tuple[str | None, str, 
             yield from ((source, name, why) for name, why in save.refers_to.items())
             so_far = {step for step in steps.values() if 0 < step <= steps[entry.name]}
             for ranking in save.rankings:
-                if not so_far <= {steps.get(name) for name in ranking}:  # a list of every save singles none out
+                if not so_far <= {steps.get(name) for name in ranking}:  # unless it simply lists every save
                     yield from ((source, name, "it is recorded as one of the best") for name in ranking)
         inside = entry.location.names() if entry.location.is_dir() and not entry.flaw else []
         yield from ((None, entry.name, f"it is marked by {name}") for name in inside if _MARK.fullmatch(name))
@@ -203,7 +209,7 @@ def _records(run: Run) -> Iterator[Location]:
 
 
 def _links(run: Run, folder: Path) -> Iterator[tuple[str | None, str, str]]:
-    """The links anywhere in the folder that `prune` was given, and those right beside the run's folder."""
+    """As `_references`, for the links below the folder that `prune` was given, and those beside the run's folder."""
     places = {
         Path(str(place.parent)).resolve() / place.name: entry.name
         for entry in run.entries[::-1]
@@ -225,7 +231,7 @@ def _links(run: Run, folder: Path) -> Iterator[tuple[str | None, str, str]]:
                 yield owner or None, places[place], f"the link {os.path.relpath(link, folder)} points at it"
 
 
-def _remove(entry: Entry, dry_run: bool) -> dict[str, str]:
+def _remove(entry: RunEntry, dry_run: bool) -> dict[str, str]:
     """Delete the save's own files, and say what stays in its folder. A marker that it is unfinished goes last."""
     kept = {}
     for place in (entry.location, *entry.companions):

@@ -59,7 +59,7 @@ class Save:
 
     @classmethod
     def read(cls, location: Location) -> "Save":
-        """Reads metadata only."""
+        """Summarise the save at `location`, from its metadata and the trainer's small files. No tensor is read."""
         with unchanged(location) as location:
             trainer, parts = open_parts(location)
             record = {key: value for part in parts[::-1] for key, value in part.common.items()}
@@ -105,6 +105,16 @@ class Save:
         )
 
 
+def save_or_flaw(location: Location) -> Save | str:
+    """The summary of a save, or the reason why it cannot be opened."""
+    try:
+        return Save.read(location)
+    except ChangedError:
+        raise  # to pass it over would be to resume from an older step, for no fault of this one
+    except CheckpointError as error:
+        return str(error)
+
+
 def open_parts(location: Location) -> tuple[Trainer | None, list[Checkpoint]]:
     """The trainer whose save this is, if it is more than a checkpoint, and the checkpoints in it."""
     format, _ = identify_save(location)
@@ -145,6 +155,7 @@ def _shortfall(
     lacking: list[str] | None,
     has_optimizer: bool,
 ) -> str | None:
+    """Why the trainer could not resume from a save: going by its files if they tell, and else by its `record`."""
     if lacking is not None:
         return f"it cannot be resumed: it lacks the {' and the '.join(lacking)}" if lacking else None
     if location.name == "release":  # Megatron-LM starts from this one, and asks it for no optimizer
