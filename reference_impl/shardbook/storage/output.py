@@ -21,6 +21,7 @@ class Output:
         self.location = location
         self.written: dict[str, Digest] = {}
         self.markers: dict[str, bytes] = {}
+        self.manifest = Manifest()  # as `seal` wrote it
 
     def _open(self, name: str) -> Sink:
         return (self.location / name).create()
@@ -39,8 +40,8 @@ class Output:
 
     def copy(self, name: str, source: File) -> None:
         with self.create(name, source.size) as sink:
-            for offset in range(0, source.size, 4 << 20):
-                sink.write(source.read_bytes(offset, min(4 << 20, source.size - offset)))
+            for block in source.blocks():
+                sink.write(block)
 
     def write_marker(self, name: str, data: bytes) -> None:
         """Set the file whose presence says that the checkpoint is complete. `seal` writes it, last of all."""
@@ -50,7 +51,8 @@ class Output:
         """Write the manifest, then the markers. `others` are files of the checkpoint that were not created here."""
         files = {**self.written, **{name: Digest.of(data) for name, data in self.markers.items()}}
         files.pop(MANIFEST, None)
-        self.write_bytes(MANIFEST, Manifest(files, dict(notes), tuple(others)).encode())
+        self.manifest = Manifest(files, dict(notes), tuple(others))
+        self.write_bytes(MANIFEST, self.manifest.encode())
         for name, data in self.markers.items():
             self.write_bytes(name, data)
 

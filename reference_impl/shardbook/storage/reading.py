@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,13 +11,7 @@ from shardbook.storage.journal import JOURNAL, settle
 from shardbook.storage.local import LocalLocation, identity
 from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST
-
-REPLACED_NAME = re.compile(r"\.(.+)\.replaced", re.DOTALL)
-
-
-def replaced_path(path: Path) -> Path:
-    """Where release 0.1.0 kept the old checkpoint between the two renames of an overwrite."""
-    return path.parent / f".{path.name}.replaced"
+from shardbook.storage.staging import replaced_path
 
 
 def settled(location: Location) -> Location:
@@ -32,7 +25,7 @@ def settled(location: Location) -> Location:
 
 
 def _version(path: Path) -> object:
-    """What differs after any commit at `path`: each brings a new file, or a new manifest. None during one."""
+    """A value that changes with every commit at `path`, as each brings a new file or manifest. None during one."""
 
     def look() -> object:
         with contextlib.suppress(OSError):

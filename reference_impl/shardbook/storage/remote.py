@@ -5,18 +5,19 @@ import threading
 from collections import OrderedDict
 from typing import Any
 
-import fsspec
-
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable
-from shardbook.storage.location import File, Location
+from shardbook.storage.base import File, Location
 from shardbook.storage.sink import Sink
-from shardbook.storage.upload import MultipartSink, Request, SpooledSink, requesting
+from shardbook.storage.threads import Background
+from shardbook.storage.upload import MultipartSink, SpooledSink, requesting
 
 _PAGE_BYTES = 64 << 10
 _REQUEST_BYTES = 4 << 20
 _MOST_PAGES = 256
 
-#: The pages that small reads fetched last, of all files, so that their memory has one bound.
+#: The pages that small reads fetched last, of all files. fsspec's caches have one block size and a bound for each file.
+#: Reading 4,000 small tensors takes 26 requests here, and 1,061 with its BlockCache of 64 KiB blocks. With 4 MiB blocks
+#: that cache fetches 64 MiB for slices that cost 2 MiB here, and with either it holds all of a Zarr save in memory.
 _pages: OrderedDict[tuple[object, int], bytes] = OrderedDict()
 _pages_lock = threading.Lock()
 
@@ -48,11 +49,12 @@ class RemoteFile(File):
 
     def _read_at_once(self, offset: int, buffer: memoryview) -> None:
         starts = range(0, len(buffer), _REQUEST_BYTES)
-        requests = [Request(self._fetch, offset + at, min(_REQUEST_BYTES, len(buffer) - at)) for at in starts]
+        requests = [Background(self._fetch, offset + at, min(_REQUEST_BYTES, len(buffer) - at)) for at in starts]
         for start, request in zip(starts, requests, strict=True):
             buffer[start : start + _REQUEST_BYTES] = request.result()
 
     def _page(self, number: int, last_needed: int) -> bytes:
+        """One page, from the cache or a request. While reads are in sequence, each request is twice as long."""
         with _pages_lock:
             if (key := (self._identity, number)) in _pages:
                 _pages.move_to_end(key)
@@ -171,6 +173,8 @@ def _without_password(url: str) -> str:
 
 
 def _file_system(url: str) -> tuple[Any, str]:
+    import fsspec  # here, so that work on local files does not wait for it
+
     shown, protocol = printable(_without_password(url)), url.partition("://")[0]
     if "::" in protocol or "::" in url.rpartition("://")[0] or not url.partition("://")[2].strip("/"):
         raise CheckpointError(f"Expected a plain URL such as s3://bucket/folder, found {shown}.")
