@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from shardbook.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from shardbook.formats.registry import open
     from shardbook.launcher.devices import device
     from shardbook.launcher.launch import launch
+    from shardbook.models.opening import open
     from shardbook.tools.average.averaging import average
     from shardbook.tools.convert.cache import default_checkpoint_dir
     from shardbook.tools.convert.conversion import convert
@@ -53,7 +53,7 @@ _HOMES = {
     "join": "tools.join",
     "latest": "tools.runs.latest",
     "launch": "launcher.launch",
-    "open": "formats.registry",
+    "open": "models.opening",
     "perplexity": "tools.quantize.perplexity",
     "prune": "tools.runs.pruning",
     "quantize": "tools.quantize.quantization",

@@ -1,5 +1,6 @@
 """What every format is read into, and written from."""
 
+import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -39,6 +40,49 @@ class Objects(Mapping[str, Any]):
         return f"<{len(self)} objects>"
 
 
+class Dialect(enum.Enum):
+    """Whose conventions the names and the config follow, as far as the container tells."""
+
+    HF = "Hugging Face"
+    MEGATRON = "Megatron Core"
+    NEMO = "NeMo 1"
+    LIGHTNING = "Lightning"
+    TENSORRT_LLM = "TensorRT-LLM"
+    #: The names of whichever module was trained, which its trainer needs unchanged in order to resume.
+    MODULE = "the trained module"
+
+
+class Arrangement(enum.Enum):
+    """How the weights were saved."""
+
+    TENSORS = "named tensors"
+    STATE_DICT = "one module's state dict"
+    RANK_FILES = "a state dict for each rank"
+    SHARDED = "a sharded state dict"
+
+
+class Rank(NamedTuple):
+    """A place in the grid of tensor, pipeline and expert parallelism."""
+
+    tp: int = 0
+    pp: int = 0
+    ep: int = 0
+
+
+class Parallel(NamedTuple):
+    """The size of that grid."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+    def ranks(self) -> Iterator[Rank]:
+        return (Rank(tp, pp, ep) for tp in range(self.tp) for pp in range(self.pp) for ep in range(self.ep))
+
+    def __str__(self) -> str:
+        return f"TP{self.tp} x PP{self.pp}" + f" x EP{self.ep}" * (self.ep > 1)
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Checkpoint:
     """Named lazy tensors, and the small things stored with them.
@@ -62,7 +106,7 @@ class Checkpoint:
     step: int | None = None
     #: Where the checkpoint was read from.
     location: Location | None = None
-    #: Facts about the layout and the writer, for ``inspect`` to show.
+    #: Facts about the layout and the writer, only for ``inspect`` to show.
     details: dict[str, str] = field(default_factory=dict)
     #: What Shardbook recorded when it wrote the checkpoint, such as the sources of an average.
     notes: dict[str, Any] = field(default_factory=dict)
@@ -72,6 +116,20 @@ class Checkpoint:
     unread: Sequence[str] = ()
     #: `common` and the file it came from. While `common` is that same object, writers copy the file.
     saved_common: tuple[dict[Any, Any], File] | None = None
+    dialect: Dialect | None = None
+    arrangement: Arrangement = Arrangement.TENSORS
+    #: For rank files, the grid of ranks.
+    parallel: Parallel = Parallel()
+    #: Each rank's state dicts: one, or several in a virtual pipeline. A format reads and writes these as they are,
+    #: since joining and cutting them takes knowledge of the model. `shardbook.open` joins them into `tensors`.
+    ranks: Mapping[Rank, Sequence[dict[str, Any]]] = field(default_factory=dict)
+    #: The format of the distributed checkpoint that this is, or holds.
+    backend: str | None = None
+    #: Whether each stored piece of a tensor is one that a training rank held.
+    has_rank_chunks: bool = False
+    #: Whether the files hold optimizer state that was not read.
+    has_unread_optimizer: bool = False
+    by_shardbook: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 import shardbook
 from corpus import case
 from rank_layouts import assert_same, gpt, nemo_config, nemo_ranks, pack, read_all, saved
+from shardbook.checkpoint import Parallel
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
 from shardbook.formats import registry
-from shardbook.formats.writing import WriteOptions
+from shardbook.models import parallel
 from shardbook.storage.output import Manifest
 from shardbook.storage.tar import as_folder
 from shardbook.tensors import in_memory
@@ -95,7 +96,7 @@ def test_rank_files_in_both_directions(tmp_path, tp, pp, tied):
     assert merged.details["layout"] == f"TP{tp} x PP{pp}" and not merged.problems
 
     source = shardbook.open(single(tmp_path / "single", tied))
-    registry.write(source, tmp_path / "ours", "nemo", WriteOptions(tp=tp, pp=pp))
+    registry.write(parallel.split(source, Parallel(tp, pp)), tmp_path / "ours", "nemo")
     written = members(tmp_path / "ours")
     assert yaml.safe_load(written.pop("./model_config.yaml")) == nemo_config(tp, pp, tied)
     assert written.pop("./shardbook.json") and len(written) == tp * pp
@@ -117,7 +118,7 @@ def test_swiglu_rows_and_bias_against_a_literal_table(tmp_path):
 def test_repartitioning_keeps_every_bit(tmp_path):
     path = single(tmp_path / "start")
     for step, (tp, pp) in enumerate([(8, 1), (2, 2), (1, 1)]):
-        registry.write(shardbook.open(path), path := tmp_path / str(step), "nemo", WriteOptions(tp=tp, pp=pp))
+        registry.write(parallel.split(shardbook.open(path), Parallel(tp, pp)), path := tmp_path / str(step), "nemo")
     assert_same(
         torch.load(io.BytesIO(members(path)["./model_weights.ckpt"])), read_all(shardbook.open(tmp_path / "start"))
     )
@@ -136,7 +137,7 @@ def test_an_impossible_split_is_refused_before_writing(tmp_path, tp, pp, message
     source = shardbook.open(single(tmp_path / "start"))
     source = replace(source, tensors={**source.tensors, "model.adapter": in_memory(torch.ones(4, 4))})
     with pytest.raises(CheckpointError, match=message):
-        registry.write(source, tmp_path / "out" / "x.nemo", "nemo", WriteOptions(tp=tp, pp=pp))
+        registry.write(parallel.split(source, Parallel(tp, pp)), tmp_path / "out" / "x.nemo", "nemo")
     assert not (tmp_path / "out").exists()
 
 
@@ -148,9 +149,9 @@ def test_a_legacy_tied_model_keeps_a_copy_on_its_last_stage(tmp_path):
         {f"{layer}.0.input_layernorm.weight": norms[1], "model.word_embeddings.weight": table},
     ]
     ranks = {f"tp_rank_00_pp_rank_00{stage}": state for stage, state in enumerate(stages)}
-    merged = shardbook.open(pack_ranks(tmp_path / "x", {"pipeline_model_parallel_size": 2}, ranks))
+    merged = shardbook.open(pack_ranks(tmp_path / "x", {"pipeline_model_parallel_size": 2, "target": "a.Model"}, ranks))
     assert_same(read_all(merged), stages[0] | {f"{layer}.1.input_layernorm.weight": norms[1]})
-    registry.write(merged, tmp_path / "y", "nemo")
+    shardbook.convert(tmp_path / "x", tmp_path / "y", to="nemo")
     assert_same(
         torch.load(io.BytesIO(members(tmp_path / "y")["./tp_rank_00_pp_rank_001/model_weights.ckpt"])), stages[1]
     )

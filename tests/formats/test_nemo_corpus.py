@@ -7,7 +7,9 @@ from safetensors.torch import load_file
 
 import shardbook
 from corpus import cases, same_bits
+from shardbook.checkpoint import Arrangement
 from shardbook.formats import registry
+from shardbook.models import parallel
 
 CASES = [case for pattern in ("nemo_*", "ckpt_*", "gpt_*") for case in cases("nemo", pattern)]
 
@@ -36,6 +38,8 @@ def test_opens_bit_for_bit_and_is_copied_faithfully(path, expected, tmp_path):
     assert_weights(checkpoint, load_file(expected))
     if checkpoint.format == "nemo2":
         return
+    if checkpoint.arrangement is Arrangement.RANK_FILES and checkpoint.format == "nemo":
+        checkpoint = parallel.split(checkpoint, checkpoint.parallel)
     registry.write(checkpoint, tmp_path / "copy", checkpoint.format)
     copy = shardbook.open(tmp_path / "copy")
     assert_weights(copy, load_file(expected))

@@ -9,10 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import shardbook
 from corpus import case, cases, same_bits
+from shardbook.checkpoint import Parallel
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
-from shardbook.formats import qnemo, registry
+from shardbook.formats import registry
 from shardbook.formats.writing import WriteOptions
 from shardbook.models.codes import pack_int4, unpack_int4
+from shardbook.models.dialects import trtllm
 
 every_case = pytest.mark.parametrize("folder", cases("nemo", "qnemo_*"), ids=lambda folder: folder.name)
 pytestmark = pytest.mark.filterwarnings("ignore:.*rotary_base")
@@ -66,7 +68,8 @@ def test_corpus_dequantizes_to_the_expected_weights(folder, tmp_path):
 @every_case
 def test_rewriting_gives_modelopts_own_rank_files(folder, tmp_path):
     original = unpacked(checkpoint_of(folder), tmp_path / "original")
-    registry.write(shardbook.open(original), tmp_path / "ours", "qnemo", WriteOptions())
+    opened = shardbook.open(original)
+    registry.write(trtllm.split(opened, opened.parallel), tmp_path / "ours", "qnemo")
     for file in original.glob("rank*"):
         theirs, ours = load_file(file), load_file(tmp_path / "ours" / file.name)
         assert ours.keys() == theirs.keys()
@@ -84,7 +87,10 @@ def test_default_dtype_is_the_configs(tmp_path):
 @pytest.mark.parametrize("compress", [False, True])
 def test_every_layout_holds_the_same_tensors(folder, tp, pp, compress, tmp_path):
     registry.write(
-        shardbook.open(checkpoint_of(folder)), tmp_path / "new", "qnemo", WriteOptions(tp=tp, pp=pp, compress=compress)
+        trtllm.split(shardbook.open(checkpoint_of(folder)), Parallel(tp, pp)),
+        tmp_path / "new",
+        "qnemo",
+        WriteOptions(compress=compress),
     )
     old, new = shardbook.open(checkpoint_of(folder)), shardbook.open(tmp_path / "new")
     assert new.details["layout"] == f"TP{tp} x PP{pp}"
@@ -95,7 +101,7 @@ def test_every_layout_holds_the_same_tensors(folder, tp, pp, compress, tmp_path)
 @pytest.mark.parametrize("folder", [AWQ, FP8], ids=["int4", "fp8"])
 def test_any_box_dequantizes_as_the_whole_does(folder):
     choose = random.Random(0)
-    for name, tensor in qnemo.dequantized(shardbook.open(checkpoint_of(folder)), torch.float32).tensors.items():
+    for name, tensor in trtllm.dequantized(shardbook.open(checkpoint_of(folder)), torch.float32).tensors.items():
         whole = tensor.read()
         for _ in range(5):
             box = tuple(slice(*sorted(choose.sample(range(length + 1), 2))) for length in tensor.shape)
@@ -145,7 +151,8 @@ def test_missing_tokenizer_fails_verify_but_not_open(awq):
         ({"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
         ({"quantization": {"quant_algo": None}}, "is <tensor int8"),
         ({"mapping": {"world_size": 3, "tp_size": 2}}, "world_size 3"),
-        ({"mapping": {"tp_size": 1}}, "calls for"),
+        ({"mapping": {"tp_size": 1}}, "holds rank1.safetensors, but config.json says TP1"),
+        ({"intermediate_size": 512}, "calls for"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"num_hidden_layers": 10**12}, "lacks transformer.layers.2"),
         ({"hidden_size": "32"}, "positive whole number"),
@@ -166,7 +173,7 @@ def test_weights_in_kernel_order_are_refused(awq):
 def test_lost_rotary_base_is_announced(awq):
     edit_config(awq, rotary_base=None)
     with pytest.warns(CheckpointWarning, match="10000 is assumed"):
-        assert qnemo.dequantized(shardbook.open(awq)).config["rope_theta"] == 10000
+        assert trtllm.dequantized(shardbook.open(awq)).config["rope_theta"] == 10000
 
 
 def test_shared_and_unsplit_embedding(awq):
@@ -174,6 +181,6 @@ def test_shared_and_unsplit_embedding(awq):
     edit_config(awq, share_embedding_table=True, use_parallel_embedding=False)
     edit_ranks(awq, lambda tensors: tensors.update({"transformer.vocab_embedding.weight": table}))
     edit_ranks(awq, lambda tensors: tensors.pop("lm_head.weight"))
-    model = qnemo.dequantized(shardbook.open(awq))
+    model = trtllm.dequantized(shardbook.open(awq))
     assert model.config["tie_word_embeddings"]
     assert torch.equal(model.tensors["model.embed_tokens.weight"].read(), table)

@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardbook import CheckpointError
-from shardbook.checkpoint import Checkpoint, Objects
-from shardbook.models import megatron
+from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Objects
+from shardbook.formats import registry
+from shardbook.models.model import Request
 from shardbook.models.optimizer import optimizer_format, without_optimizer
-from shardbook.models.table import interleave_qkv, separate_qkv
+from shardbook.models.parallel import split_rule
+from shardbook.models.parts import BY_KV_GROUP
 from shardbook.tensors import in_memory
-from shardbook.tools.convert.translation import as_hf, for_format
+from shardbook.tools.convert.translation import as_hf, translated
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 
@@ -48,7 +50,14 @@ def llama_weights():
 
 
 def checkpoint_of(weights, config=NEMO, **fields):
-    return Checkpoint("nemo", {name: in_memory(each) for name, each in weights.items()}, config=config, **fields)
+    tensors = {name: in_memory(each) for name, each in weights.items()}
+    return Checkpoint(
+        "nemo", tensors, config=config, dialect=Dialect.NEMO, arrangement=Arrangement.STATE_DICT, **fields
+    )
+
+
+def for_format(checkpoint, to, **options):
+    return translated(checkpoint, registry.targets()[to], Request(**options))
 
 
 def exported(weights, config=NEMO, **fields):
@@ -190,10 +199,12 @@ def test_a_model_with_no_family_can_still_be_repartitioned():
 def test_qkv_is_what_megatron_attention_splits(groups, per_group, head):
     sizes = {"num_query_groups": groups, "num_attention_heads": groups * per_group, "kv_channels": head}
     parts = [torch.randn(groups * heads * head, 2) for heads in (per_group, 1, 1)]
-    fused = interleave_qkv([in_memory(part) for part in parts], sizes, "qkv")
+    fused = BY_KV_GROUP.interleave([in_memory(part) for part in parts], sizes, "qkv")
     by_group = fused.read().view(groups, -1, 2).split([per_group * head, head, head], dim=1)
     assert all(torch.equal(found.reshape(-1, 2), part) for found, part in zip(by_group, parts, strict=True))
-    assert all(torch.equal(found.read(), part) for found, part in zip(separate_qkv(fused, sizes), parts, strict=True))
+    assert all(
+        torch.equal(found.read(), part) for found, part in zip(BY_KV_GROUP.separate(fused, sizes), parts, strict=True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -212,7 +223,7 @@ def test_qkv_is_what_megatron_attention_splits(groups, per_group, head):
     ],
 )
 def test_split_rules(name, rule):
-    assert megatron.split_rule(name, gated=True) == rule
+    assert split_rule(name, {}, {"swiglu": True}) == rule
 
 
 @pytest.mark.parametrize(

@@ -383,7 +383,7 @@ def test_a_ckpt_gives_up_its_tokenizer_but_no_other_file(tokenizer, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"to": "gguf"}, "Choose from torch_dist"),
+        ({"to": "gguf"}, "Choose from .*torch_dist"),
         ({"to": "hf", "tp": 2}, "--tp does not apply"),
         ({"to": "nemo", "tp": 0}, "--tp must be a whole number"),
         ({"to": "nemo", "max_shard_size": "1GB"}, "only to --to hf"),

@@ -8,7 +8,7 @@ import pytest
 import shardbook
 from corpus import case
 from damage import copy, names_below, put, stored
-from shardbook.tools.convert.translation import TARGETS
+from shardbook.formats import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 EXTRAS = {
@@ -48,7 +48,7 @@ def unaccounted_for(output, report):
     return {name for name in EXTRAS if f"the text of {name}".encode() not in written and name not in str(report)}
 
 
-@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("to", list(registry.targets()))
 def test_convert(untidy, tmp_path, to):
     report = shardbook.convert(untidy, tmp_path / "out", to=to)
     assert unaccounted_for(tmp_path / "out", report) == set()

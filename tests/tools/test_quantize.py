@@ -12,7 +12,7 @@ import shardbook
 from corpus import case, same_bits
 from shardbook.cli.main import main
 from shardbook.errors import CheckpointError, CheckpointWarning
-from shardbook.formats.qnemo import dequantized
+from shardbook.models.dialects.trtllm import dequantized
 from shardbook.tools.quantize.decoder import Decoder
 
 REAL = case("nemo", "qnemo_int4_awq_tp2")

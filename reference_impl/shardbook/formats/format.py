@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, parsing
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import Location
@@ -47,6 +47,19 @@ def unfinished(reason: str) -> Found:
     return Found(State.UNFINISHED, reason)
 
 
+class Holds(enum.Flag):
+    """What a format can store besides plain tensors. A conversion drops the rest, and says so."""
+
+    NOTHING = 0
+    #: The common state and the sharded objects.
+    STATE = enum.auto()
+    CONFIG = enum.auto()
+    #: Artifacts, such as a tokenizer's files.
+    FILES = enum.auto()
+    #: Quantized weights beside their scales.
+    CODES = enum.auto()
+
+
 class Format(NamedTuple):
     """All that the rest of the package knows about one way of laying a checkpoint out in files.
 
@@ -67,6 +80,15 @@ class Format(NamedTuple):
     extras: tuple[str, ...] = ()
     #: Patterns of its files that would open alone, and give only a piece of it.
     pieces: tuple[str, ...] = ()
+    #: The names and the config that its readers expect. With None, a conversion keeps the source's names.
+    dialect: Dialect | None = None
+    holds: Holds = Holds.NOTHING
+    #: The options of a conversion that apply to it, of ``tp``, ``pp`` and ``max_shard_size``.
+    options: tuple[str, ...] = ()
+    #: What its name usually ends in.
+    suffix: str = ""
+    #: Whether it is made for inference, so that no trainer resumes from it.
+    is_export: bool = False
 
     def find(self, location: Location) -> Found:
         """What this format makes of `location`."""

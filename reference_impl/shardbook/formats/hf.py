@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, printable, some
 from shardbook.formats.destination import Destination
-from shardbook.formats.format import NONE, WHOLE, Format, Found, State, matching, unfinished
+from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, State, matching, unfinished
 from shardbook.formats.safetensors import read_tensors, write_tensors
 from shardbook.formats.torchfile.loading import torch_load
+from shardbook.formats.torchfile.state_dicts import flatten
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import File, Location, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output
@@ -121,11 +122,12 @@ def _read_shard(file: File, pickled: bool) -> dict[str, LazyTensor]:
     if not pickled:
         return read_tensors(file)[0]
     with parsing(file, "a state dict"):
-        tensors = dict(torch_load(file, lazy=True))
+        tensors = flatten(dict(torch_load(file, lazy=True)), file)
         for name, tensor in tensors.items():
-            if not isinstance(name, str) or not isinstance(tensor, LazyTensor) or tensor.record is None:
+            if not isinstance(tensor, LazyTensor):
                 raise TypeError(f"{name!r} is not a tensor")
-            tensor.record.name = name
+            if tensor.record is not None:
+                tensor.record.name = name
         return tensors
 
 
@@ -208,5 +210,15 @@ def _json(value: Mapping[str, object]) -> bytes:
 
 
 FORMAT = Format(
-    "hf", detect, read, write, marker=CONFIG, owns=(re.escape(CONFIG), *_WEIGHTS), also_owns=_named_files, extras=EXTRAS
+    "hf",
+    detect,
+    read,
+    write,
+    marker=CONFIG,
+    owns=(re.escape(CONFIG), *_WEIGHTS),
+    also_owns=_named_files,
+    extras=EXTRAS,
+    dialect=Dialect.HF,
+    holds=Holds.CONFIG | Holds.FILES | Holds.CODES,
+    options=("max_shard_size",),
 )

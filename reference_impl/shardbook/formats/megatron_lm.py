@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect, Rank
 from shardbook.errors import DamagedCheckpointError
 from shardbook.formats import rank_files
-from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfinished
+from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, matching, unfinished
 from shardbook.formats.nemo import detect_sharded, read_sharded
 from shardbook.formats.torchfile import state_dicts
 from shardbook.formats.torchfile.loading import torch_load
@@ -78,32 +78,29 @@ def _read_rank_files(folder: Location, first: Location) -> Checkpoint:
     saved = _load(first)
     args = dict(vars(saved["args"])) if "args" in saved else {}
     args.setdefault("tensor_model_parallel_size", args.get("model_parallel_size"))  # its name before pipelines
-    layout, files = rank_files.find_rank_files(folder, RANK_FILE, args, megatron=True)
-    loaded = {rank: saved if rank == rank_files.Rank() else _load(file) for rank, file in files.items()}
+    parallel, files = rank_files.find_rank_files(folder, RANK_FILE, args, megatron=True)
+    loaded = {rank: saved if rank == Rank() else _load(file) for rank, file in files.items()}
     state_dicts.require_one_step(loaded.values(), folder)
     states = {}
     for rank, state in loaded.items():
         chunks = state_dicts.model_chunks(state) or [state["model"]]
         version = state.get("checkpoint_version", 0)
         states[rank] = [_modernised(state_dicts.flatten(chunk, files[rank]), version, args) for chunk in chunks]
-    merger = rank_files.Merger(layout, args, folder)
-    tensors, objects = state_dicts.tensors_and_objects(merger.merge(states))
+    checkpoint = rank_files.unmerged("megatron_lm", states, parallel)
 
-    details = {"weights": "per-rank", "layout": str(layout)}
-    if saved.get("optimizer") or (first.parent / "distrib_optim.pt").is_file():
+    details = dict(checkpoint.details)
+    if has_optimizer := bool(saved.get("optimizer")) or (first.parent / "distrib_optim.pt").is_file():
         details["optimizer"] = "not read: per-rank files do not say which weight each moment belongs to"
     common = {key: value for key, value in saved.items() if not _PER_RANK_STATE.fullmatch(str(key))}
     if common.get("checkpoint_version", 0) < 2:
         details["QKV rows"] = f"reordered from checkpoint version {common.get('checkpoint_version', 0)}"
         common["checkpoint_version"] = 3.0
-    return Checkpoint(
-        "megatron_lm",
-        tensors,
-        state_dicts.with_small_tensors_read(common),
-        objects,
+    return replace(
+        checkpoint,
+        common=state_dicts.with_small_tensors_read(common),
         step=state_dicts.recorded_step(common),
         details=details,
-        problems=tuple(merger.problems),
+        has_unread_optimizer=has_optimizer,
         unread=list(matching(folder, [_OPTIMIZER_FILES])),
     )
 
@@ -131,5 +128,11 @@ def _head_by_head(fused: LazyTensor, parts: int, head_size: int, version: float)
 
 # An iteration that is a distributed checkpoint owns what its backend says, and a run's folder owns nothing.
 FORMAT = Format(
-    "megatron_lm", detect, read, owns=(_MODEL_FILES, _OPTIMIZER_FILES), pieces=(_MODEL_FILES, _OPTIMIZER_FILES)
+    "megatron_lm",
+    detect,
+    read,
+    owns=(_MODEL_FILES, _OPTIMIZER_FILES),
+    pieces=(_MODEL_FILES, _OPTIMIZER_FILES),
+    dialect=Dialect.MEGATRON,
+    holds=Holds.STATE | Holds.CONFIG,
 )

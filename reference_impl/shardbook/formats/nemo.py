@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Parallel
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
 from shardbook.formats import rank_files
 from shardbook.formats.destination import Destination
 from shardbook.formats.distributed import torch_dist, zarr
-from shardbook.formats.format import NONE, WHOLE, Format, Found, candidates, unfinished
-from shardbook.formats.rank_files import Layout
+from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, candidates, unfinished
 from shardbook.formats.torchfile import state_dicts
 from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.torchfile.saving import torch_save
@@ -91,6 +90,7 @@ def read(location: Location) -> Checkpoint:
         location=location,
         details=details,
         notes=manifest.notes,
+        by_shardbook=bool(manifest.files),
         problems=(*weights.problems, *problems),
     )
 
@@ -119,7 +119,8 @@ def read_sharded(folder: Location) -> Checkpoint:
         if backend is None or found != WHOLE:
             raise DamagedCheckpointError(detect_sharded(folder).reason)
         weights = backend.read(folder)
-    return replace(weights, details={"weights": "sharded", "backend": weights.format, **weights.details})
+    details = {"weights": "sharded", "backend": weights.format, **weights.details}
+    return replace(weights, details=details, arrangement=Arrangement.SHARDED)
 
 
 def _read(folder: Location, config: Mapping[str, Any]) -> Checkpoint:
@@ -131,13 +132,11 @@ def _read(folder: Location, config: Mapping[str, Any]) -> Checkpoint:
     if (folder / WEIGHTS_FILE).is_file() or not rank_files.rank_folders(folder):
         state = load(folder / WEIGHTS_FILE)
         tensors, objects = state_dicts.tensors_and_objects(state_dicts.flatten(state, folder / WEIGHTS_FILE))
-        return Checkpoint("nemo", tensors, state_dicts.module_versions(state), objects, details={"weights": "regular"})
-    layout, files = rank_files.find_rank_files(folder, WEIGHTS_FILE, config)
-    merger = rank_files.Merger(layout, config, folder)
-    merged = merger.merge({rank: [state_dicts.flatten(load(file), file)] for rank, file in files.items()})
-    tensors, objects = state_dicts.tensors_and_objects(merged)
-    details = {"weights": "per-rank", "layout": str(layout)}
-    return Checkpoint("nemo", tensors, objects=objects, details=details, problems=tuple(merger.problems))
+        common, details = state_dicts.module_versions(state), {"weights": "regular"}
+        return Checkpoint("nemo", tensors, common, objects, details=details, arrangement=Arrangement.STATE_DICT)
+    parallel, files = rank_files.find_rank_files(folder, WEIGHTS_FILE, config)
+    ranks = {rank: [state_dicts.flatten(load(file), file)] for rank, file in files.items()}
+    return rank_files.unmerged("nemo", ranks, parallel)
 
 
 def files_under(folder: Location, skip: Callable[[str], bool] = lambda name: False) -> dict[str, File]:
@@ -165,15 +164,15 @@ def _broken_references(config: dict[str, Any], artifacts: Mapping[str, File]) ->
 
 
 def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
-    """Pack a plain tar. The weights keep their source's arrangement unless `options` ask for per-rank files."""
+    """Pack a plain tar. The weights are sharded, or in a file for each of `checkpoint.ranks`, or in one file."""
     if reserved := [name for name in checkpoint.artifacts if name in (CONFIG, MANIFEST) or _is_weights(name)]:
         raise CheckpointError(f"An artifact cannot be named {some(reserved)}: a .nemo uses that name itself.")
     config = copy.deepcopy(checkpoint.config)
     for holder, key in _broken_references(config, checkpoint.artifacts):
         warn(f"The artifact {holder[key]!r} is missing, so the field {key!r} is left empty in {CONFIG}.")
         holder[key] = None
-    sharded = checkpoint.details.get("weights") == "sharded" and not (options.tp or options.pp)
-    states = {} if sharded else _regular_files(checkpoint, config, options)
+    sharded = checkpoint.arrangement is Arrangement.SHARDED
+    states = {} if sharded else _regular_files(checkpoint, config)
 
     def fill(sink: Sink) -> None:
         with tar_output(sink, destination.target, checkpoint.notes, options.compress) as output:
@@ -190,30 +189,27 @@ def write(checkpoint: Checkpoint, destination: Destination, options: WriteOption
 
 
 def _write_sharded(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
-    backend = zarr if checkpoint.format == "nemo" and checkpoint.details.get("backend") == "zarr" else torch_dist
+    backend = zarr if checkpoint.format == "nemo" and checkpoint.backend == "zarr" else torch_dist
     with output.subfolder(WEIGHTS_FOLDER) as inner:
         # A tar is one stream, so the leader writes all of it.
         backend.fill(replace(checkpoint, config={}, artifacts={}, notes={}), inner, replace(options, team=Team()))
 
 
-def _regular_files(checkpoint: Checkpoint, config: dict[str, Any], options: WriteOptions) -> dict[str, Any]:
+def _regular_files(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
     """The state dict of each weights file. `config` is made to state their layout."""
     extra = [name for name in checkpoint.tensors if name.startswith("optimizer.state.")]
     if extra:
         raise CheckpointError(f"A .nemo holds no optimizer state, such as {some(extra, 2)}. Pass --no-optimizer.")
     if sharded := [name for name in checkpoint.objects if "/shard_" in name]:
         raise CheckpointError(f"Regular weights cannot hold sharded objects, such as {some(sharded, 2)}.")
-    layout = Layout(options.tp or 1, options.pp or 1)
-    from_rank_files = checkpoint.details.get("weights") == "per-rank"
-    if from_rank_files and checkpoint.format == "nemo" and not (options.tp or options.pp):
-        layout = Layout.of(config)._replace(ep=1)
-    if options.tp or options.pp or from_rank_files:
-        config.update(rank_files.with_layout(config, layout))
-    entries = {**checkpoint.tensors, **checkpoint.objects}
-    if layout == Layout():
+    parallel = checkpoint.parallel if checkpoint.ranks else Parallel()
+    if checkpoint.arrangement is Arrangement.RANK_FILES:
+        config.update(rank_files.with_parallel(config, parallel))
+    if parallel == Parallel():
+        entries = {**checkpoint.tensors, **checkpoint.objects}
         return {WEIGHTS_FILE: state_dicts.as_state_dict(entries, checkpoint.common)}
-    states = rank_files.split(entries, layout, config)
-    return {f"{layout.nemo_folder(rank)}/{WEIGHTS_FILE}": state for rank, state in states.items()}
+    ranks = checkpoint.ranks.items()
+    return {f"{rank_files.nemo_folder(rank, parallel)}/{WEIGHTS_FILE}": state for rank, (state,) in ranks}
 
 
 _WEIGHTS_FILES = (re.escape(WEIGHTS_FILE), f"({rank_files.RANK_FOLDER.pattern})/{re.escape(WEIGHTS_FILE)}")
@@ -226,4 +222,9 @@ FORMAT = Format(
     owns=(re.escape(CONFIG), WEIGHTS_FOLDER, *_WEIGHTS_FILES, _PACKED_NAME.pattern),
     also_owns=lambda folder: sharded_files(folder, WEIGHTS_FOLDER),
     pieces=_WEIGHTS_FILES,
+    dialect=Dialect.NEMO,
+    holds=Holds.STATE | Holds.CONFIG | Holds.FILES,
+    options=("tp", "pp"),
+    suffix=".nemo",
+    is_export=True,
 )

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from shardbook.checkpoint import Checkpoint
-from shardbook.formats.format import NONE, Format, Found, matching, unfinished
+from shardbook.checkpoint import Checkpoint, Dialect
+from shardbook.formats.format import NONE, Format, Found, Holds, matching, unfinished
 from shardbook.formats.nemo import detect_sharded, files_under, read_sharded, sharded_files
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.storage.location import Location
@@ -54,4 +54,6 @@ FORMAT = Format(
     owns=_BESIDE_THE_WEIGHTS,
     also_owns=lambda folder: sharded_files(folder, "weights"),
     pieces=(r"weights/common\.pt|.*\.distcp",),
+    dialect=Dialect.MEGATRON,
+    holds=Holds.STATE | Holds.CONFIG | Holds.FILES,
 )

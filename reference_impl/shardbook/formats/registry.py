@@ -1,6 +1,7 @@
-"""The list of formats, and the ways in: say what is at a location, open it, or write one."""
+"""The list of formats, and the ways in: say what is at a location, read it, or write one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, some
@@ -11,7 +12,6 @@ from shardbook.formats.distributed import torch_dist, zarr
 from shardbook.formats.format import NONE, Format, Found, State, candidates, part_of
 from shardbook.formats.lightning import ckpt
 from shardbook.formats.writing import WriteOptions
-from shardbook.gc_pause import without_collections
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.reading import settled, unchanged
@@ -20,6 +20,25 @@ from shardbook.storage.reading import settled, unchanged
 FORMATS = tuple(
     module.FORMAT for module in (zero, qnemo, nemo, nemo2, megatron_lm, zarr, torch_dist, hf, safetensors, ckpt)
 )
+
+#: Formats whose writer needs a checkpoint that only `shardbook quantize` can make.
+_NOT_TARGETS = (qnemo.FORMAT,)
+
+
+def targets() -> dict[str, Format]:
+    """The formats that a conversion can write, by name."""
+    return {each.name: each for each in FORMATS if each.write and each not in _NOT_TARGETS}
+
+
+def format_of(checkpoint: Checkpoint) -> Format:
+    """The format that read the checkpoint. Plain DCP folders and ``torch.save`` files are read by their next of kin."""
+    name = {"dcp": torch_dist.FORMAT.name, "torch": ckpt.FORMAT.name}.get(checkpoint.format, checkpoint.format)
+    return next(each for each in FORMATS if each.name == name)
+
+
+def target_like(checkpoint: Checkpoint) -> Format:
+    """The writable format that is nearest to the checkpoint's own."""
+    return targets().get(checkpoint.format) or targets().get(checkpoint.backend or "", torch_dist.FORMAT)
 
 
 def identify(location: Location, formats: Sequence[Format] = FORMATS) -> tuple[Format | None, Found]:
@@ -32,27 +51,19 @@ def own_files(folder: Location) -> list[str]:
     return next((files for format, _ in candidates(folder, FORMATS) if (files := format.files(folder))), [])
 
 
-@without_collections()
-def open(path: PathLike) -> Checkpoint:
-    """Open a checkpoint of any format, reading its metadata only.
-
-    Args:
-        path: A file, a folder, an fsspec URL, or the name of a model on the Hugging Face hub.
-
-    Raises:
-        CheckpointError: If there is no whole checkpoint at `path`. The message says what is there.
-    """
+def find(path: PathLike) -> Location:
+    """The place that a user means by `path`. A model on the Hugging Face hub is downloaded."""
     location = settled(locate(path))
     if not location.exists():
         downloaded = hf.from_hub(path) if isinstance(path, str) and isinstance(location, LocalLocation) else None
         if downloaded is None:
             raise CheckpointError(f"{location} does not exist.")
         location = downloaded
-    return read(location)
+    return location
 
 
 def read(location: Location, formats: Sequence[Format] = FORMATS) -> Checkpoint:
-    """The checkpoint at `location`, in the first of `formats` that fits."""
+    """The checkpoint at `location`, in the first of `formats` that fits. Its ranks' files are not yet joined."""
     with unchanged(location) as location:
         format, found = identify(location, formats)
         if format is None:
@@ -60,7 +71,8 @@ def read(location: Location, formats: Sequence[Format] = FORMATS) -> Checkpoint:
         if found.state is not State.WHOLE:
             raise (CheckpointError if found.state is State.PART else DamagedCheckpointError)(found.reason)
         with parsing(location, f"a {format.name} checkpoint"):
-            return format.read(location)
+            checkpoint = format.read(location)
+    return replace(checkpoint, dialect=checkpoint.dialect or format.dialect)
 
 
 def write(checkpoint: Checkpoint, target: PathLike, format: str, options: WriteOptions | None = None) -> Sequence[str]:

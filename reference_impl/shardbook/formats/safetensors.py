@@ -10,7 +10,7 @@ from shardbook import limits
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.formats.destination import Destination
-from shardbook.formats.format import NONE, WHOLE, Format, Found
+from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds
 from shardbook.formats.torchfile.saving import write_tensor
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import File, Location
@@ -132,4 +132,4 @@ def write_tensors(
     )
 
 
-FORMAT = Format("safetensors", detect, read, write)
+FORMAT = Format("safetensors", detect, read, write, holds=Holds.CODES, suffix=".safetensors")

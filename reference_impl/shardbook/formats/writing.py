@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from shardbook.formats.torchfile.saving import Progress
+from shardbook.formats.torchfile.saving import Advance
 from shardbook.storage.location import Location
 from shardbook.team import Team
 from shardbook.tensors import BLOCK_BYTES
@@ -12,18 +12,16 @@ DEFAULT_MAX_MEMORY = 256 << 20
 
 @dataclass(frozen=True)
 class WriteOptions:
-    """How to write. A format uses the layout options that apply to it."""
+    """How to write. A format uses the options that apply to it."""
 
     overwrite: bool = False
     max_memory: int = DEFAULT_MAX_MEMORY
     #: Called with the number of tensor bytes just written.
-    progress: Progress | None = None
+    progress: Advance | None = None
     #: The ranks that share the work. All must make the same call.
     team: Team = field(default_factory=Team)
     #: Inputs besides the checkpoint's own location, which the output must not replace.
     inputs: tuple[Location, ...] = ()
-    tp: int | None = None
-    pp: int | None = None
     max_shard_size: int | None = None
     compress: bool = False
     #: How many data files a rank writes at once, and how much it hands to the system at a time.

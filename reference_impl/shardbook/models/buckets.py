@@ -43,9 +43,7 @@ def bucket_padding(checkpoint: Checkpoint) -> dict[str, Padding]:
             sizes = {str(dtypes): each for dtypes, each in by_dtypes.items()}[bucket["dtypes"]]
             return int(sizes[int(bucket["bucket"])])
 
-    # Zarr has one chunk for each share, and a conversion joins chunks.
-    backend = checkpoint.details.get("backend", checkpoint.format)
-    may_be_joined = backend != "torch_dist" or checkpoint.details.get("writer") == "Shardbook"
+    may_be_joined = not checkpoint.has_rank_chunks  # zarr has one chunk for each share, and a conversion joins chunks
     found = {}
     for name, tensor in checkpoint.tensors.items():
         if tensor.ndim == 1 and (bucket := _BUCKET.fullmatch(name)):

@@ -37,9 +37,7 @@ def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
     return torch.stack([packed << 4 >> 4, packed >> 4], dim=1).flatten(0, 1)
 
 
-def dequantize(
-    codes: LazyTensor, steps: LazyTensor, smoothing: LazyTensor | None, kind: str, dtype: torch.dtype
-) -> LazyTensor:
+def dequantize(codes: LazyTensor, steps: LazyTensor, smoothing: LazyTensor | None, kind: str) -> LazyTensor:
     """``code * step * smoothing``, computed in float32. There is one step in all, for each row, or for each group."""
     rows_in_one = 2 if kind == "int4" else 1
     shape = (codes.shape[0] * rows_in_one, codes.shape[1])
@@ -56,4 +54,4 @@ def dequantize(
             values = block.float() * (steps[:] if kind == "fp8" else steps[top:bottom][:, None])
         return values if smoothing is None else values * smoothing[left:right]
 
-    return Computed(shape, dtype, compute, [codes, steps] if smoothing is None else [codes, steps, smoothing])
+    return Computed(shape, torch.float32, compute, [codes, steps] if smoothing is None else [codes, steps, smoothing])

@@ -1,8 +1,11 @@
 """The account that a conversion keeps of everything that it did not simply copy."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 #: How every reason for dropping a file begins.
 FILES = "files"
@@ -19,6 +22,12 @@ class Ledger:
     def drop(self, names: Iterable[object], reason: str) -> None:
         for name in names:
             self.dropped.setdefault(reason, []).append(str(name))
+
+    def without(self, entries: Mapping[str, T], pattern: str, reason: str) -> dict[str, T]:
+        """The entries whose names do not match `pattern`. The others are dropped for `reason`."""
+        matches = re.compile(pattern).search
+        self.drop((name for name in entries if matches(name)), reason)
+        return {name: each for name, each in entries.items() if not matches(name)}
 
     def drop_files(self, names: Iterable[object], why: str) -> None:
         self.drop(names, FILES + why)

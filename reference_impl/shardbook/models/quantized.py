@@ -7,9 +7,9 @@ import torch
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
 from shardbook.geometry import Box
-from shardbook.models.config import config_dtype, dtype_fields
+from shardbook.models.hf_config import config_dtype, dtype_fields
 from shardbook.models.ledger import Ledger
-from shardbook.tensors import Computed, LazyTensor
+from shardbook.tensors import Computed, LazyTensor, checked_cast
 
 #: The names of an FP8 weight's scale in Hugging Face models. Both multiply the codes, whatever `inv` suggests.
 _FP8_SCALES = ("weight_scale_inv", "weight_scale")
@@ -84,6 +84,6 @@ def _scaled(name: str, codes: LazyTensor, scale: LazyTensor, block: object, dtyp
     def compute(box: Box) -> torch.Tensor:
         row, column = (torch.arange(start, stop) for start, stop in zip(box.offset, box.end, strict=True))
         scales = scale.read().float()[row // height][:, column // width]
-        return scales.mul_(codes.read_box(box).float()).to(dtype)
+        return scales.mul_(codes.read_box(box).float())
 
-    return Computed(codes.shape, dtype, compute, [codes, scale])
+    return checked_cast(Computed(codes.shape, torch.float32, compute, [codes, scale]), dtype, name)

@@ -1,10 +1,13 @@
 """What a model family's table is made of. Each row serves both directions."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
-from shardbook.models.settings import Settings
+from shardbook.models.keys import OUTPUT, respelled
+from shardbook.models.parts import Fusion, Length, Part, usual_part
+from shardbook.models.settings import TIED, Settings, every_layer
 from shardbook.tensors import Computed, LazyTensor, concatenate
 
 
@@ -17,37 +20,92 @@ class Field:
         setting: The name of the setting, or None if Megatron has none. Then only `default` can be converted.
         default: What transformers assumes when the field is absent.
         values: The setting's value for each value of the field, if they are spelled differently.
+        read: Computes the setting from the field's value and the other settings, if it has to be computed.
+        write: Computes the field from the settings, if it has to be computed.
     """
 
     name: str
     setting: str | None
     default: Any = None
     values: Mapping[Any, Any] | None = None
+    _: KW_ONLY
+    read: Callable[[Any, Settings], Any] | None = None
+    write: Callable[[Settings], Any] | None = None
 
 
 @dataclass(frozen=True)
 class Weight:
     """A Megatron weight, and the Hugging Face weights that it is made of.
 
-    Names may hold ``{layer}`` and ``{expert}``.
+    Names may hold ``{layer}``, ``{expert}`` and ``{mtp}``, which counts the layers after the decoder's from 0.
+    A row that states no `shape` takes its shape, split and fusion from the usual Megatron part of that name.
 
     Args:
-        megatron: Megatron Core's name for it.
+        megatron: Megatron Core's name for it, under either layer spec.
         hf: One name; or gate and up, for ``linear_fc1``; or query, key and value, for ``linear_qkv``. One name for
             ``linear_qkv`` is a weight with all queries, then all keys, then all values.
         transposed: Whether Hugging Face stores ``[in, out]``, where Megatron stores ``[out, in]``.
-        only_if: A setting without which the weight does not exist.
+        only_if: A setting, or a function of the settings, without which the weight does not exist.
+        shape: For each axis of Megatron's weight, the setting or the function of the settings that gives its length.
+        split: The axis that tensor parallelism cuts, or None if every rank has the whole weight.
+        fusion: How the rows of several Hugging Face weights are interleaved, or None if they follow one another.
+        layers: A function of the settings that lists the layers which have the weight. By default all have it.
+        float32: Whether the weight keeps its precision when the others are cast.
     """
 
     megatron: str
     hf: str | tuple[str, ...]
     transposed: bool = False
-    only_if: str | None = None
+    only_if: str | Callable[[Settings], Any] | None = None
+    _: KW_ONLY
+    shape: tuple[Length, ...] | None = None
+    split: int | None = None
+    fusion: Fusion | None = None
+    layers: Callable[[Settings], Iterable[int]] = every_layer
+    float32: bool = False
 
     @property
     def hf_names(self) -> tuple[str, ...]:
         """`hf`, always as a tuple."""
         return (self.hf,) if isinstance(self.hf, str) else self.hf
+
+    @cached_property
+    def part(self) -> Part:
+        """The shape, split and fusion: those that the row states, or else the usual ones."""
+        usual = Part() if self.shape else usual_part(respelled(self.megatron))
+        split = usual.split if self.split is None else self.split
+        return Part(self.shape or usual.shape, split, self.fusion or usual.fusion)
+
+    def places(self, settings: Settings) -> Iterator[dict[str, int]]:
+        """The numbers to put into the names, once for each time that a model with these settings has the weight."""
+        wanted = settings.get(self.only_if) if isinstance(self.only_if, str) else (self.only_if or bool)(settings)
+        if not wanted or (self.megatron == OUTPUT and settings[TIED]):
+            return
+        is_in_layers = "{layer}" in self.megatron or "{mtp}" in self.megatron
+        for layer in self.layers(settings) if is_in_layers else [-1]:
+            for expert in range(settings["num_moe_experts"] or 0) if "{expert}" in self.megatron else [0]:
+                yield {"layer": layer, "expert": expert, "mtp": layer - settings["num_layers"]}
+
+    def fuse(self, parts: Sequence[LazyTensor], settings: Settings, name: str = "a weight") -> LazyTensor:
+        """Make Megatron's tensor from Hugging Face's. They may also be the weights' moments, scales or LoRA factors."""
+        parts, fusion = [_transposed(part) if self.transposed else part for part in parts], self.part.fusion
+        if fusion is None:
+            return concatenate(parts, 0, name)
+        return fusion.interleave(fusion.cut(parts[0], settings) if len(parts) == 1 else parts, settings, name)
+
+    def unfuse(self, fused: LazyTensor, settings: Settings) -> list[LazyTensor]:
+        """Undo `fuse`."""
+        fusion = self.part.fusion
+        parts = fusion.separate(fused, settings) if fusion else fused.split(0, len(self.hf_names))
+        if len(self.hf_names) == 1:
+            parts = [concatenate(parts)]
+        return [_transposed(part) if self.transposed else part for part in parts]
+
+
+def _transposed(tensor: LazyTensor) -> LazyTensor:
+    # Rows of the result are columns in the file. Reading sparsely skips what lies between them.
+    view = tensor.permute(1, 0)
+    return Computed(view.shape, view.dtype, lambda box: view.read_box(box, sparse=True), [tensor])
 
 
 @dataclass(frozen=True)
@@ -63,6 +121,11 @@ class Family:
         weights: Its weights.
         buffers: For tensors that are not weights, a regular expression for the name, and what they are.
         as_saved: A function that gives a state dict the names that ``save_pretrained`` would, if they differ.
+        harmless: Fields of config.json that do not change what the model computes. Unknown fields are reported.
+        copies: For weights that some files repeat, a regular expression for the copy's name, and the original's name.
+        optional: Settings whose weights transformers does not save, so that a config may promise them in vain.
+        refusals: A function of the settings that names those for which Megatron and transformers disagree.
+        remarks: Likewise, for a disagreement so small that it is reported and not refused.
     """
 
     name: str
@@ -73,52 +136,13 @@ class Family:
     weights: Sequence[Weight]
     buffers: Mapping[str, str] = field(default_factory=dict)
     as_saved: Callable[[dict[str, LazyTensor]], dict[str, LazyTensor]] = dict
+    _: KW_ONLY
+    harmless: Sequence[str] = ()
+    copies: Mapping[str, str] = field(default_factory=dict)
+    optional: Sequence[str] = ()
+    refusals: Callable[[Settings], Iterable[str]] = lambda settings: ()
+    remarks: Callable[[Settings], Iterable[str]] = lambda settings: ()
 
-
-def _qkv_rows(settings: Settings) -> tuple[int, int, int]:
-    """How many query, key and value rows each KV group has."""
-    head = settings["kv_channels"]
-    return settings["num_attention_heads"] // settings["num_query_groups"] * head, head, head
-
-
-def _cut(tensor: LazyTensor, lengths: Sequence[int]) -> list[LazyTensor]:
-    return [tensor.narrow(0, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
-
-
-def interleave_qkv(parts: Sequence[LazyTensor], settings: Settings, name: str) -> LazyTensor:
-    """Megatron's order: for each KV group, its query heads, its key head and its value head."""
-    queries, keys, values = (part.split(0, settings["num_query_groups"]) for part in parts)
-    return concatenate([rows for group in zip(queries, keys, values, strict=True) for rows in group], 0, name)
-
-
-def separate_qkv(fused: LazyTensor, settings: Settings) -> list[LazyTensor]:
-    """The inverse of `interleave_qkv`."""
-    groups = [_cut(group, _qkv_rows(settings)) for group in fused.split(0, settings["num_query_groups"])]
-    return [concatenate(rows) for rows in zip(*groups, strict=True)]
-
-
-def _transposed(tensor: LazyTensor) -> LazyTensor:
-    # Rows of the result are columns in the file. Reading sparsely skips what lies between them.
-    view = tensor.permute(1, 0)
-    return Computed(view.shape, view.dtype, lambda box: view.read_box(box, sparse=True), [tensor])
-
-
-def fuse(row: Weight, parts: Sequence[LazyTensor], settings: Settings, name: str) -> LazyTensor:
-    """The Megatron weight of a row, from its Hugging Face weights."""
-    parts = [_transposed(part) if row.transposed else part for part in parts]
-    if not row.megatron.endswith(("linear_qkv.weight", "linear_qkv.bias")):
-        return concatenate(parts, 0, name)
-    if len(parts) == 1:
-        parts = _cut(parts[0], [rows * settings["num_query_groups"] for rows in _qkv_rows(settings)])
-    return interleave_qkv(parts, settings, name)
-
-
-def unfuse(row: Weight, weight: LazyTensor, settings: Settings) -> list[LazyTensor]:
-    """The Hugging Face weights of a row, from its Megatron weight."""
-    if not row.megatron.endswith(("linear_qkv.weight", "linear_qkv.bias")):
-        parts = weight.split(0, len(row.hf_names))
-    elif len(row.hf_names) == 1:
-        parts = [concatenate(separate_qkv(weight, settings))]
-    else:
-        parts = separate_qkv(weight, settings)
-    return [_transposed(part) if row.transposed else part for part in parts]
+    def hf_name(self, megatron: str) -> str:
+        """The first Hugging Face name in the row for this Megatron name."""
+        return next((row.hf_names[0] for row in self.weights if row.megatron == megatron), "")

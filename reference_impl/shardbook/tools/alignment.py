@@ -1,26 +1,32 @@
-"""Bring two checkpoints of one model under the same names, changing as little as will do."""
+"""Bring two checkpoints of one model under the same names, decoding no further than that takes."""
 
 import contextlib
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, CheckpointWarning
-from shardbook.formats.qnemo import dequantized
-from shardbook.models import megatron
-from shardbook.models.config import find_family, with_defaults
+from shardbook.models import keys
+from shardbook.models.dialects import hf, megatron
+from shardbook.models.hf_config import find_family, settings_of, with_defaults
+from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
+from shardbook.models.known_settings import HARMLESS_IN_HF, changes_in
+from shardbook.models.model import Request, with_gains_shifted
 from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, without_optimizer
+from shardbook.models.record import record_of
+from shardbook.models.settings import ZERO_CENTRED, Settings, differences
 from shardbook.tensors import LazyTensor, concatenate, stack
-from shardbook.tools.convert.translation import as_hf, for_format
+from shardbook.tools.convert.translation import Config, as_hf
 
-Tensors = dict[str, LazyTensor]
 # Fields that describe the file or the layout, and not the model.
 _INCIDENTAL = re.compile(r"\w+_version|_name_or_path|(torch_)?dtype|\w+_parallel_size|mapping|producer|rank")
+_BY_LAYER = "Compared layer by layer, with no prefix such as `model.`."
+_AS_HF = "Compared under Hugging Face's names: the weights only, without vocabulary padding."
 
 
 def is_extra_state(name: str) -> bool:
@@ -41,12 +47,16 @@ def layers_of(name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]
         yield name, tensor
 
 
-def _shapes(checkpoint: Checkpoint) -> set[tuple[str, tuple[int, ...]]]:
-    return {(name, tensor.shape) for name, tensor in weights_of(checkpoint).items()}
+def _shapes(weights: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in weights.items()}
 
 
-def _unstacked(checkpoint: Checkpoint) -> Checkpoint:
-    """With no wrapper's prefix, and a name for each layer."""
+def _are_alike(a: Checkpoint, b: Checkpoint) -> bool:
+    return _shapes(weights_of(a)) == _shapes(weights_of(b))
+
+
+def _by_layer(checkpoint: Checkpoint) -> Checkpoint:
+    """With no wrapper's prefix, and a name for each layer of each weight and moment."""
     groups: dict[str, Tensors] = {"": weights_of(checkpoint)}
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
@@ -54,127 +64,164 @@ def _unstacked(checkpoint: Checkpoint) -> Checkpoint:
             groups.setdefault(state[1], {})[state[2]] = tensor
         elif name not in groups[""]:
             tensors[name] = tensor
-    tensors |= {kind + name: each for kind in groups for name, each in megatron.unstacked(groups[kind]).items()}
-    return replace(checkpoint, tensors=tensors)
+    with contextlib.suppress(CheckpointError):  # names that only look like Megatron's stay as they are
+        tensors |= {kind + name: each for kind in groups for name, each in keys.unstacked(groups[kind]).items()}
+        return replace(checkpoint, tensors=tensors)
+    return checkpoint
 
 
-def _quietly(convert: Callable[..., Checkpoint], *args: Any, **kwargs: Any) -> Checkpoint:
-    """A conversion that is only looked at, so that its warnings about the output do not apply."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CheckpointWarning)
-        return convert(*args, **kwargs)
+class _Decoded(NamedTuple):
+    """A checkpoint under Hugging Face's names or, if there is an `obstacle` to that, under its own."""
+
+    checkpoint: Checkpoint
+    obstacle: str | None = None
 
 
-def _as_hf(checkpoint: Checkpoint, other: Checkpoint, config: Any = None) -> Checkpoint:
-    """Under Hugging Face's names. One that records no architecture borrows that of `other`."""
-    if checkpoint.format == "qnemo":
-        return dequantized(checkpoint, torch.float32)
-    try:
-        return _quietly(as_hf, checkpoint)
-    except CheckpointError:
-        if checkpoint.config or "args" in checkpoint.common:
-            raise
-        return _quietly(as_hf, checkpoint, config or _quietly(as_hf, other).config)
+def _decoded(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[_Decoded, _Decoded]:
+    """Both as `convert` would export them. One that records no architecture takes `config`, or else the other's."""
 
+    def is_described(each: Checkpoint) -> bool:
+        return bool(record_of(each) or Request().base_config(each)) or each.dialect is Dialect.TENSORRT_LLM
 
-def aligned(a: Checkpoint, b: Checkpoint, config: Any = None) -> tuple[Checkpoint, Checkpoint, tuple[str, ...]]:
-    """`a` and `b` under the names that match best and with comparable configs, and notes on what that took."""
-    translated, obstacles = [a, b], []
-    for index, (one, other) in enumerate(((a, b), (b, a))):
+    def decode(each: Checkpoint, borrowed: Config) -> _Decoded:
+        dtype = torch.float32 if each.dialect is Dialect.TENSORRT_LLM else None
         try:
-            translated[index] = _as_hf(one, other, config)
+            with warnings.catch_warnings(action="ignore", category=CheckpointWarning):  # they are about an output
+                return _Decoded(as_hf(each, None if is_described(each) else borrowed, dtype=dtype))
         except CheckpointError as error:
-            obstacles.append(str(error))
-    ways: list[tuple[Checkpoint, Checkpoint, tuple[str, ...]]] = [(a, b, ())]
-    if _shapes(a) != _shapes(b):
-        with contextlib.suppress(CheckpointError):
-            ways.append((_unstacked(a), _unstacked(b), ("Compared layer by layer, with no prefix such as `model.`.",)))
-        note = "Compared under Hugging Face's names: the weights only, without vocabulary padding."
-        ways.append((without_optimizer(translated[0]), without_optimizer(translated[1]), (note,)))
-    ours, theirs, notes = max(ways, key=lambda way: _likeness(way[0], way[1]))
-    if obstacles and not ours.tensors.keys() & theirs.tensors.keys():
-        notes += (f"No name is in both, and the model tables could not match them: {obstacles[0]}",)
+            return _Decoded(without_optimizer(each), str(error))
 
-    comparable = a.config and b.config and _dialect(a.config) == _dialect(b.config)
-    if comparable and (obstacles or (ours is a and a.format == b.format)):
+    if is_described(b) and not is_described(a):
+        return _decoded(b, a, config)[::-1]
+    first = decode(a, config)
+    return first, decode(b, config or (None if first.obstacle else first.checkpoint.config))
+
+
+def aligned(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[Checkpoint, Checkpoint, tuple[str, ...]]:
+    """`a` and `b` under the same names and with comparable configs, and notes on what that took."""
+    decoded = _decoded(a, b, config)
+    obstacle = decoded[0].obstacle or decoded[1].obstacle
+    by_layer, names = (_by_layer(a), _by_layer(b)), (weights_of(a).keys(), weights_of(b).keys())
+    notes: tuple[str, ...] = ()
+    if _are_alike(a, b):
+        ours, theirs = a, b
+    elif not _are_alike(*by_layer) and (not obstacle or _has_other_names(a) != _has_other_names(b)):
+        ours, theirs = (each.checkpoint for each in decoded)
+        notes = () if a.dialect is b.dialect is Dialect.HF else (_AS_HF,)
+    elif not _are_alike(*by_layer) and (names[0] <= names[1] or names[1] <= names[0]):
+        ours, theirs = a, b
+    else:
+        ours, theirs = by_layer
+        notes = (_BY_LAYER,) if (weights_of(ours).keys(), weights_of(theirs).keys()) != names else ()
+    if obstacle and not ours.tensors.keys() & theirs.tensors.keys():
+        notes += (f"No name is in both, and the model tables could not match them: {obstacle}",)
+
+    are_one_kind = a.config and b.config and _kind(a.config) == _kind(b.config)
+    if are_one_kind and (obstacle or (a.format == b.format and (ours is a or a.dialect is Dialect.HF))):
         configs = [_essential(a.config), _essential(b.config)]
-    elif not obstacles:
-        configs = [_essential(each.config, table_only=True) for each in translated]
+    elif not obstacle:
+        configs = [_shared_by_formats(each.checkpoint.config) for each in decoded]
     else:
         configs = [{}, {}]
         notes += ("The configs are of different kinds, and were not compared.",) if a.config and b.config else ()
     return replace(ours, config=configs[0]), replace(theirs, config=configs[1]), notes
 
 
-def _likeness(a: Checkpoint, b: Checkpoint) -> float:
-    ours, theirs = _shapes(a), _shapes(b)
-    return len(ours & theirs) / max(1, len(ours | theirs))
+def _has_other_names(checkpoint: Checkpoint) -> bool:
+    """Whether its names are known not to be Hugging Face's."""
+    return keys.is_gpt(checkpoint.tensors) or checkpoint.dialect is Dialect.TENSORRT_LLM
 
 
-def _dialect(config: Mapping[str, Any]) -> set[str]:
+def _kind(config: Mapping[str, Any]) -> set[str]:
     return {"model_type", "_target_", "architecture"} & config.keys()
 
 
-def _essential(config: Mapping[str, Any], table_only: bool = False) -> dict[str, Any]:
-    """The fields that say what the model computes. Across formats, only those in its table have a counterpart."""
-    if family := find_family(config):
-        config = with_defaults(config)
-        if table_only:
-            return {
-                name: config[name] for name in ("model_type", *(each.name for each in family.fields if each.setting))
-            }
+def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
+    config = with_defaults(config) if find_family(config) else config
     return {name: value for name, value in config.items() if not _INCIDENTAL.fullmatch(str(name))}
 
 
-def weights_like(checkpoint: Checkpoint, model: Checkpoint) -> Tensors:
-    """The weights of `checkpoint` under the names that `model` stores them by or, failing that, under their own."""
-    if _shapes(checkpoint) != _shapes(model):
-        for translate in (_restacked, _through_tables):
-            with contextlib.suppress(CheckpointError, KeyError):
-                weights = translate(checkpoint, model)
-                if {(name, tensor.shape) for name, tensor in weights.items()} == _shapes(model):
-                    return weights
-    return weights_of(checkpoint)
+def _shared_by_formats(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a config.json that say what the model computes, and that other formats record as well."""
+    if family := find_family(config):
+        names = (each.name for each in family.fields if each.setting not in (None, "init_method_std"))
+        return {name: config[name] for name in ("model_type", *names)}
+    return _essential(config)
 
 
-def _restacked(checkpoint: Checkpoint, model: Checkpoint) -> Tensors:
-    return _spelled_like(megatron.unstacked(weights_of(checkpoint)), model)
+def _settings(checkpoint: Checkpoint) -> Settings | None:
+    """What the checkpoint says that it computes, if that can be put as Megatron's settings."""
+    with contextlib.suppress(CheckpointError):
+        if keys.is_gpt(checkpoint.tensors):
+            return megatron.settings_of(checkpoint, Request())
+        return settings_of(checkpoint.config)
+    return None
 
 
-def _spelled_like(layers: Tensors, model: Checkpoint) -> Tensors:
-    """Undo `megatron.unstacked`, in the spelling that `model` uses."""
-    stored = weights_of(model)
-    if layers.keys() != megatron.unstacked(stored).keys():
-        return layers
+def unlike_settings(a: Checkpoint, b: Checkpoint) -> list[str]:
+    """The settings in which two models differ, so that the same weights would compute something else."""
+    if "model_type" in a.config and "model_type" in b.config and not (record_of(a) or record_of(b)):
+        ours, theirs = _essential(a.config), _essential(b.config)
+        names = sorted((ours.keys() | theirs.keys()) - HARMLESS_IN_HF - {"initializer_range"} | {"model_type"})
+    else:
+        ours, theirs = _settings(a) or {}, _settings(b) or {}
+        names = [name for name in differences(ours, theirs) if name != "vocab_size"] if ours and theirs else []
+    found = [
+        f"{name} is {ours.get(name)!r} and {theirs.get(name)!r}" for name in names if ours.get(name) != theirs.get(name)
+    ]
+    changes = [set(changes_in(record)) if record else set() for record in map(record_of, (a, b))]
+    return [*found, *(f"only one has {each}" for each in sorted(changes[0] ^ changes[1]))]
+
+
+def weights_like(source: Checkpoint, model: Checkpoint) -> Tensors:
+    """The weights of `source` as `model` stores them, with its names and its kind of norm, or else as they are."""
+    ours, theirs = _settings(source), _settings(model)
+    shift = ours[ZERO_CENTRED] - theirs[ZERO_CENTRED] if ours and theirs else 0
+    if _are_alike(source, model) and not shift:
+        return weights_of(source)
+    layers, wanted = weights_of(_by_layer(source)), weights_of(_by_layer(model))
+    if _shapes(layers) != _shapes(wanted):
+        exported, exported_model = _decoded(source, model)
+        if exported.obstacle or exported_model.obstacle or not _are_alike(exported[0], exported_model[0]):
+            return weights_of(source)
+        if not keys.is_gpt(wanted):
+            return _renamed_back(exported.checkpoint.tensors, exported_model.checkpoint.tensors, weights_of(model))
+        if not keys.is_gpt(layers):
+            layers = hf.decode(exported.checkpoint, Request()).weights
+        layers = layers | _padded_like(layers, wanted, exported_model.checkpoint.config["vocab_size"])
+    layers = with_gains_shifted(layers, shift, torch.float32)
+    return _stacked_like(layers, weights_of(model)) if _shapes(layers) == _shapes(wanted) else weights_of(source)
+
+
+def _renamed_back(ours: Mapping[str, LazyTensor], theirs: Mapping[str, LazyTensor], stored: Tensors) -> Tensors:
+    """`ours` under the `stored` names of `theirs`. What an export leaves out is a buffer, or a tied copy."""
+    renamed = {id(tensor): ours[name] for name, tensor in theirs.items()}
+    embedding = next((each for name, each in ours.items() if re.search(r"\.(embed_tokens|wte)\.", name)), None)
+    if not renamed.keys() <= set(map(id, stored.values())):
+        return dict(ours)  # the export took some weights apart, so there is no way back by name
+    return {
+        name: renamed.get(id(tensor)) or (embedding if embedding and name.endswith("lm_head.weight") else tensor)
+        for name, tensor in stored.items()
+    }
+
+
+def _padded_like(layers: Tensors, wanted: Tensors, size: int) -> Tensors:
+    """The embedding and the output layer, with the padding rows of `wanted` in place of their own."""
+    padded = {}
+    for name in {EMBEDDING, OUTPUT} & layers.keys() & wanted.keys():
+        padding = wanted[name].narrow(0, size, wanted[name].shape[0] - size).to(layers[name].dtype)
+        padded[name] = concatenate([layers[name].narrow(0, 0, size), padding], 0, name)
+    return padded
+
+
+def _stacked_like(layers: Tensors, stored: Tensors) -> Tensors:
+    """Undo `keys.unstacked`, in the spelling of `stored`."""
     weights = {}
     for name, tensor in stored.items():
-        if half := re.fullmatch(r"(.*linear_fc1\.\w+)_([wv])", megatron.respelled(name)):
+        if half := re.fullmatch(r"(.*linear_fc1\.\w+)_([wv])", keys.respelled(name)):
             weights[name] = layers[half[1]].split(0, 2)["wv".index(half[2])]
-            continue
-        slices = megatron.unstacked({name: tensor})
-        parts = [layers[key] for key in slices]
-        if any(layers[key].shape != part.shape for key, part in slices.items()):
-            return layers
-        weights[name] = parts[0] if parts[0].shape == tensor.shape else stack(parts, 0, name).reshape(tensor.shape)
+        else:
+            parts = [layers[key] for key in keys.unstacked({name: tensor})]
+            is_whole = parts[0].shape == tensor.shape
+            weights[name] = parts[0] if is_whole else stack(parts, 0, name).reshape(tensor.shape)
     return weights
-
-
-def _through_tables(checkpoint: Checkpoint, model: Checkpoint) -> Tensors:
-    ours, theirs = _as_hf(checkpoint, model), _as_hf(model, checkpoint)
-    if _shapes(ours) != _shapes(theirs):
-        return weights_of(ours)
-    stored = weights_of(model)
-    if not megatron.is_gpt(stored):
-        # The tables only rename these. What they leave out is a buffer, or the copy of a tied embedding.
-        renamed = {id(tensor): ours.tensors[name] for name, tensor in theirs.tensors.items()}
-        embedding = next(each for name, each in ours.tensors.items() if re.search(r"\.(embed_tokens|wte)\.", name))
-        return {
-            name: renamed.get(id(tensor), embedding if name.endswith("lm_head.weight") else tensor)
-            for name, tensor in stored.items()
-        }
-    layers = megatron.unstacked(weights_of(_quietly(for_format, ours, "torch_dist")))
-    padded, rows = megatron.unstacked(stored), theirs.config["vocab_size"]
-    for name in {megatron.EMBEDDING, megatron.OUTPUT} & layers.keys():
-        padding = padded[name].narrow(0, rows, padded[name].shape[0] - rows).to(layers[name].dtype)
-        layers[name] = concatenate([layers[name].narrow(0, 0, rows), padding], 0, name)
-    return _spelled_like(layers, model)

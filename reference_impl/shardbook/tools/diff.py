@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, printable, some
-from shardbook.formats import registry
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
+from shardbook.models import opening
 from shardbook.models.buckets import bucket_padding
-from shardbook.models.megatron import respelled
+from shardbook.models.keys import respelled
 from shardbook.models.optimizer import is_optimizer_state, without_optimizer
 from shardbook.storage.location import PathLike
 from shardbook.storage.unpickle import Placeholder
@@ -142,7 +142,7 @@ def diff(
         raise CheckpointError(f"Tolerances must be finite and not negative, but atol is {atol} and rtol is {rtol}.")
     team, block_bytes = (team or Team()).for_long_jobs(), scan_bytes(max_memory)
     with team.together():
-        opened = [without_optimizer(each) if no_optimizer else each for each in map(registry.open, (a, b))]
+        opened = [without_optimizer(each) if no_optimizer else each for each in map(opening.open, (a, b))]
         ours, theirs, notes = aligned(opened[0], opened[1], config)
         ours, theirs, may_hold_padding = _without_padding(ours, theirs)
         pairs = {
@@ -291,8 +291,7 @@ def _extra_state(checkpoint: Checkpoint) -> set[str]:
 
 def _kind(checkpoint: Checkpoint) -> str:
     """Loaders of one kind ask for the same extra state."""
-    sharded = checkpoint.format in ("torch_dist", "zarr") or checkpoint.details.get("weights") == "sharded"
-    return "sharded" if sharded and checkpoint.format != "hf" else checkpoint.format
+    return "sharded" if checkpoint.backend and checkpoint.dialect is not Dialect.HF else checkpoint.format
 
 
 def _missing(has: Checkpoint, lacks: Checkpoint) -> dict[str, list[str]]:

@@ -16,8 +16,8 @@ from typing import Any
 from shardbook.checkpoint import Checkpoint
 from shardbook.drawing import Layout, draw
 from shardbook.errors import CheckpointError, describe_os_error, printable, some
-from shardbook.formats import registry
 from shardbook.geometry import Box, Shape
+from shardbook.models import opening
 from shardbook.models.optimizer import PER_WEIGHT_STATE, OptimizerFormat, is_optimizer_state, optimizer_format
 from shardbook.storage.location import PathLike
 from shardbook.tensors import LazyTensor, dtype_name
@@ -134,7 +134,7 @@ def inspect(path: PathLike, *, tensors: str | None = None, plot: str | os.PathLi
         raise CheckpointError(
             f"Cannot draw into {printable(plot)}: its name must end in one of {some(_PICTURE_TYPES)}."
         )
-    checkpoint = registry.open(path)
+    checkpoint = opening.open(path)
     summaries = _summaries(checkpoint.tensors)
     chosen = summaries if tensors is None else _matching(summaries, tensors)
     if plot is not None:

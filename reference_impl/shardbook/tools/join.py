@@ -13,6 +13,7 @@ from shardbook.formats.distributed import dcp_metadata
 from shardbook.formats.distributed.folder import MARKER
 from shardbook.formats.distributed.torch_dist import INDEX
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
+from shardbook.models import opening
 from shardbook.storage.location import File, Location, PathLike, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.union import UnionLocation
@@ -65,7 +66,7 @@ def join(
     union = UnionLocation(options.inputs)
     _require_complete(union)
     try:
-        checkpoint = registry.open(union)
+        checkpoint = opening.open(union)
     except DamagedCheckpointError as error:
         cause = re.sub(r" If each node .*", "", str(error))  # that advice has just been taken
         raise _refusal(union, list(union.walk()), cause) from error

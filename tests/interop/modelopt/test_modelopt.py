@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 import shardbook
 from corpus import same_bits
 from peers import peer_python
+from shardbook.checkpoint import Parallel
 from shardbook.formats import registry
-from shardbook.formats.writing import WriteOptions
 from shardbook.models.codes import nearest_code, unpack_int4
+from shardbook.models.dialects import trtllm
 from shardbook.models.tensorrt_llm import LINEARS, SCHEMES
 from tiny_models import save_model
 
@@ -92,7 +93,7 @@ def test_same_files_names_shapes_dtypes_and_config(work, name, tp, pp, tmp_path)
 
 @pytest.mark.parametrize(("name", "tp", "pp"), [export for export in EXPORTS if export[1] > 1])
 def test_we_split_their_tensors_as_they_do(work, name, tp, pp, tmp_path):
-    registry.write(shardbook.open(work / name / "tp1pp1"), tmp_path, "qnemo", WriteOptions(tp=tp, pp=pp))
+    registry.write(trtllm.split(shardbook.open(work / name / "tp1pp1"), Parallel(tp, pp)), tmp_path, "qnemo")
     for file in (work / name / f"tp{tp}pp{pp}").glob("rank*"):
         ours = load_file(tmp_path / file.name)
         assert all(same_bits(ours[key], tensor) for key, tensor in load_file(file).items())

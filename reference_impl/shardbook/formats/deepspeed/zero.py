@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardbook import limits
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, DamagedCheckpointError, warn
 from shardbook.formats.deepspeed.folder import (
     ANY_FILE,
@@ -29,7 +29,7 @@ from shardbook.formats.deepspeed.folder import (
 )
 from shardbook.formats.deepspeed.optimizer import ZeroOptimizer, read_partitions, read_universal
 from shardbook.formats.deepspeed.partitions import cut_parameters
-from shardbook.formats.format import NONE, WHOLE, Format, Found, unfinished
+from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, unfinished
 from shardbook.formats.lightning import moments
 from shardbook.formats.torchfile.state_dicts import tensors_and_objects, with_small_tensors_read
 from shardbook.geometry import Shape
@@ -191,5 +191,11 @@ def _widened(tensor: LazyTensor) -> LazyTensor:
 
 
 FORMAT = Format(
-    "zero", detect, read, owns=(ANY_FILE.pattern, r"zero/.+\.pt", r"zero/.+/.+\.pt"), pieces=(ANY_FILE.pattern,)
+    "zero",
+    detect,
+    read,
+    owns=(ANY_FILE.pattern, r"zero/.+\.pt", r"zero/.+/.+\.pt"),
+    pieces=(ANY_FILE.pattern,),
+    dialect=Dialect.MODULE,
+    holds=Holds.STATE,
 )

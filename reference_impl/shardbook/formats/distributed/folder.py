@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, Objects, SavedObject
+from shardbook.checkpoint import Checkpoint, Dialect, Objects, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
-from shardbook.formats.format import Found, unfinished
+from shardbook.formats.format import Found, Holds, unfinished
 from shardbook.formats.lightning.hyper_parameters import model_config
 from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.torchfile.saving import AnyTensor, torch_save
 from shardbook.formats.torchfile.state_dicts import recorded_step
 from shardbook.formats.writing import WriteOptions
+from shardbook.formats.yaml_config import read_yaml
 from shardbook.geometry import Box, Shape
 from shardbook.storage.location import File, Location
 from shardbook.storage.output import Manifest, Output
@@ -24,9 +25,17 @@ from shardbook.tensors import LazyTensor, Mosaic
 
 MARKER, COMMON = "metadata.json", "common.pt"
 #: A folder that Megatron does not look in, for the model's config and tokenizer.
-_EXTRAS = "shardbook.extras"
+EXTRAS = "shardbook.extras"
 #: Patterns of the files that both backends own.
 SHARED_PATTERNS = (r"common\.pt", r"integrity\.json", r"shardbook\.extras/**")
+#: What both backends tell a conversion.
+SHARED_TRAITS: dict[str, Any] = {
+    "dialect": Dialect.MEGATRON,
+    "holds": Holds.STATE | Holds.CONFIG | Holds.FILES,
+    "options": ("tp", "pp"),
+}
+#: Where Megatron-Bridge describes the model.
+RUN_CONFIG = "run_config.yaml"
 _CHUNK_BYTES = 64 << 20
 
 
@@ -128,7 +137,16 @@ class Shards(ABC):
         if (config.sharded_backend_version, config.common_backend, config.common_backend_version) != (1, "torch", 1):
             raise CheckpointError(f"{self.folder / MARKER} asks for an unknown backend or version: {config}.")
         common, common_file = self.common()
-        extras = (self.folder / _EXTRAS).files()
+        extras = (self.folder / EXTRAS).files()
+        artifacts = {name.removeprefix("files/"): file for name, file in extras.items() if name.startswith("files/")}
+        described = extras["config.json"].read_json() if "config.json" in extras else model_config(common, self.folder)
+        if not described and (self.folder / RUN_CONFIG).is_file():
+            artifacts[RUN_CONFIG] = (self.folder / RUN_CONFIG).file()
+            try:
+                model = read_yaml(artifacts[RUN_CONFIG]).get("model")
+                described = model if isinstance(model, dict) and "_target_" in model else {}
+            except CheckpointError as error:
+                problems += (str(error),)
         lost: list[DamagedCheckpointError] = []
         self._lost = lost
         checkpoint = Checkpoint(
@@ -136,14 +154,17 @@ class Shards(ABC):
             {key: self.tensor(key) for key in self.described},
             common,
             Objects(self.objects()),
-            config=extras["config.json"].read_json() if "config.json" in extras else model_config(common, self.folder),
-            artifacts={name.removeprefix("files/"): file for name, file in extras.items() if name.startswith("files/")},
+            config=described,
+            artifacts=artifacts,
             step=recorded_step(common),
             location=self.folder,
             details=details,
             notes=self.manifest.notes,
             problems=problems,
             saved_common=(common, common_file) if common_file else None,
+            backend=format,
+            has_rank_chunks=format == "torch_dist" and not self.written_by_shardbook,
+            by_shardbook=self.written_by_shardbook,
         )
         if lost:
             lost[0].remains = checkpoint
@@ -190,7 +211,7 @@ def fill_shared(checkpoint: Checkpoint, output: Output, backend: str, options: W
         with output.create(COMMON) as sink:
             torch_save(checkpoint.common, sink, options.block_bytes)
     if checkpoint.config:
-        output.write_bytes(f"{_EXTRAS}/config.json", json.dumps(checkpoint.config, indent=2, default=str).encode())
+        output.write_bytes(f"{EXTRAS}/config.json", json.dumps(checkpoint.config, indent=2, default=str).encode())
     for name, file in checkpoint.artifacts.items():
-        output.copy(f"{_EXTRAS}/files/{name}", file)
+        output.copy(f"{EXTRAS}/files/{name}", file)
     output.write_marker(MARKER, CheckpointingConfig(backend).encode())

@@ -20,6 +20,7 @@ from shardbook.formats.distributed.folder import (
     COMMON,
     MARKER,
     SHARED_PATTERNS,
+    SHARED_TRAITS,
     Piece,
     Shards,
     as_common_state,
@@ -302,4 +303,5 @@ FORMAT = Format(
     owns=(r"(__\d+)?\.metadata", r".*\d_\d+\.distcp", *SHARED_PATTERNS),
     also_owns=own_marker,
     pieces=(r"common\.pt", r".*\.distcp"),
+    **SHARED_TRAITS,
 )

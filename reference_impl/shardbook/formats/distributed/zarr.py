@@ -22,6 +22,7 @@ from shardbook.formats.distributed.folder import (
     COMMON,
     MARKER,
     SHARED_PATTERNS,
+    SHARED_TRAITS,
     Piece,
     Shards,
     chunk_boxes,
@@ -301,5 +302,13 @@ def _join_digests(parts_by_rank: list[list[tuple[str, int, Digest]]]) -> list[di
 
 
 FORMAT = Format(
-    "zarr", detect, read, write, marker=MARKER, owns=SHARED_PATTERNS, also_owns=_array_files, pieces=(r"common\.pt",)
+    "zarr",
+    detect,
+    read,
+    write,
+    marker=MARKER,
+    owns=SHARED_PATTERNS,
+    also_owns=_array_files,
+    pieces=(r"common\.pt",),
+    **SHARED_TRAITS,
 )

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Objects, Parallel, Rank
 from shardbook.errors import CheckpointError, some
 from shardbook.formats import rank_files
 from shardbook.formats.destination import Destination
-from shardbook.formats.format import NONE, WHOLE, Format, Found
+from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds
 from shardbook.formats.lightning import moments
 from shardbook.formats.lightning.hyper_parameters import as_hyper_parameters, model_config
 from shardbook.formats.torchfile import state_dicts
@@ -57,7 +57,8 @@ def read(location: Location) -> Checkpoint:
         location=location,
         details=details | checkpoint.details,
         notes=dict(json.loads(state.get(_NOTES, "{}"))),
-        problems=(*checkpoint.problems, *unfinished),
+        problems=tuple(unfinished),
+        by_shardbook=_NOTES in state,
     )
 
 
@@ -102,14 +103,15 @@ def _assemble(entries: Mapping[str, Any], state: dict[Any, Any]) -> Checkpoint:
     tensors, objects = state_dicts.tensors_and_objects({**entries, **state.get(_OBJECTS, {})})
     common = {key: value for key, value in state.items() if key not in ("state_dict", _NOTES, _OBJECTS)}
     common |= state_dicts.module_versions(state["state_dict"])
-    return Checkpoint("ckpt", tensors, state_dicts.with_small_tensors_read(common), objects)
+    common = state_dicts.with_small_tensors_read(common)
+    return Checkpoint("ckpt", tensors, common, objects, arrangement=Arrangement.STATE_DICT)
 
 
 def _read_rank_files(location: Location, config: dict[str, Any]) -> Checkpoint:
-    """Given one rank's file, merge it with the files of that name in the other ranks' folders."""
-    layout, files = rank_files.find_rank_files(location.parent.parent, location.name, config)
+    """Given one rank's file, read it and the files of that name in the other ranks' folders."""
+    parallel, files = rank_files.find_rank_files(location.parent.parent, location.name, config)
     states = {rank: state_dicts.require_dict(torch_load(file.file(), lazy=True), file) for rank, file in files.items()}
-    first = states[rank_files.Rank()]
+    first = states[Rank()]
     state_dicts.require_one_step(states.values(), location)
     chunks = {
         rank: [state_dicts.flatten(chunk, files[rank], "model.") for chunk in state_dicts.model_chunks(state)]
@@ -122,17 +124,17 @@ def _read_rank_files(location: Location, config: dict[str, Any]) -> Checkpoint:
     if not mergeable:
         for each in chunks.values():
             each[0] = {name: value for name, value in each[0].items() if not name.startswith(moments.PREFIX)}
-    merger = rank_files.Merger(layout, config, location.parent.parent)
-    entries = merger.merge(chunks)
+    checkpoint = rank_files.unmerged("ckpt", chunks, parallel)
 
-    details = {"weights": "per-rank", "layout": str(layout)}
     rest = [each for level in levels(first.get(_OPTIMIZERS)) for each in level if isinstance(each, LazyTensor)]
-    if first.get(_OPTIMIZERS) and not (mergeable and layout.pp == 1 and not any(each.ndim for each in rest)):
+    if first.get(_OPTIMIZERS) and not (mergeable and parallel.pp == 1 and not any(each.ndim for each in rest)):
         lost = "only its moments are read" if mergeable else "not read"
-        details["optimizer"] = f"{lost}: each rank's state describes that rank's parameters alone"
+        why = f"{lost}: each rank's state describes that rank's parameters alone"
+        checkpoint = replace(checkpoint, details=checkpoint.details | {"optimizer": why}, has_unread_optimizer=True)
         del first[_OPTIMIZERS]
     first = {key: value for key, value in first.items() if not re.fullmatch(r"model\d+", str(key))}
-    return replace(_assemble(entries, first), details=details, problems=tuple(merger.problems))
+    shared = _assemble({}, first)
+    return replace(checkpoint, common=shared.common, objects=shared.objects)
 
 
 def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
@@ -145,9 +147,9 @@ def write(checkpoint: Checkpoint, destination: Destination, options: WriteOption
     state = {key: value for key, value in checkpoint.common.items() if key != state_dicts.MODULE_VERSIONS}
     if _VERSION not in state:
         state = {"epoch": 0, **state, "global_step": checkpoint.step or 0, _VERSION: _VERSION_WITHOUT_LOOPS}
-    config, merged = checkpoint.config, checkpoint.details.get("weights") == "per-rank"
+    config, merged = checkpoint.config, checkpoint.arrangement is Arrangement.RANK_FILES
     if merged and config:
-        config = rank_files.with_layout(config, rank_files.Layout())
+        config = rank_files.with_parallel(config, Parallel())
     # Saved hyper-parameters are carried over as they are, unless they hold a NeMo config that no longer fits.
     stored = model_config(state, checkpoint.location)
     if config and config != stored and (not stored or merged or "target" in config):
@@ -202,4 +204,6 @@ def _numbered(groups: list[dict[str, Any]], named: Mapping[str, Any], step: int)
     return {"state": state, "param_groups": numbered}
 
 
-FORMAT = Format("ckpt", detect, read, write)
+FORMAT = Format(
+    "ckpt", detect, read, write, dialect=Dialect.LIGHTNING, holds=Holds.STATE | Holds.CONFIG, suffix=".ckpt"
+)

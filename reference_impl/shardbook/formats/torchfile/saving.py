@@ -34,7 +34,6 @@ from shardbook.tensors import (
 
 #: Called with the number of bytes just handled. A tool's ``progress(done, total)`` is made into one by `meter`.
 Advance = Callable[[int], None]
-Progress = Advance
 AnyTensor = torch.Tensor | LazyTensor
 _SMALL_BYTES = 16 << 10  # copying so few costs less than writing them apart from their framing
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, parsing, some, warn
 from shardbook.models.ledger import Ledger
 from shardbook.models.tokenizer import contents, pipelines
@@ -124,7 +124,11 @@ def _find(checkpoint: Checkpoint, field: str, path: str, ledger: Ledger) -> File
     same_name = (file for name, file in artifacts.items() if _base_name(name) == _base_name(path))
     if packed := artifacts.get(path.removeprefix("nemo:")) or next(same_name, None):
         return packed
-    if checkpoint.format != "ckpt" or not isinstance(checkpoint.location, LocalLocation) or "://" in path:
+    if (
+        checkpoint.dialect is not Dialect.LIGHTNING
+        or not isinstance(checkpoint.location, LocalLocation)
+        or "://" in path
+    ):
         return None
     for candidate in (checkpoint.location.path.parent / _base_name(path), path):
         with contextlib.suppress(CheckpointError, OSError):

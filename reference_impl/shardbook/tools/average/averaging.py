@@ -7,32 +7,33 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from shardbook.checkpoint import Checkpoint
-from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some, warn
+from shardbook.checkpoint import Checkpoint, Dialect
+from shardbook.errors import CheckpointError, printable, some, warn
 from shardbook.formats import registry
-from shardbook.formats.format import WHOLE
-from shardbook.formats.trainers import identify_save
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
+from shardbook.models import opening, tokenizer
 from shardbook.models.ledger import Ledger
+from shardbook.models.model import Request
 from shardbook.models.optimizer import is_optimizer_state, optimizer_format, without_optimizer
 from shardbook.models.quantized import quantized_names
-from shardbook.storage.location import Location, PathLike, locate
+from shardbook.storage.location import PathLike, locate
 from shardbook.team import Team
 from shardbook.tensors import LazyTensor, dtype_name
 from shardbook.text import count, format_table, parse_size
-from shardbook.tools.alignment import weights_like, weights_of
+from shardbook.tools.alignment import unlike_settings, weights_like, weights_of
+from shardbook.tools.average.choosing import choose, weights_in
 from shardbook.tools.average.mean import Mean
-from shardbook.tools.convert.translation import TARGETS, for_format
+from shardbook.tools.convert.translation import translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, describe_dropped_files
-from shardbook.tools.runs.folder import Entry, step_of
+from shardbook.tools.runs.folder import step_of
 from shardbook.tools.runs.latest import Run
-from shardbook.tools.runs.saves import EXPORTED, OPTIMIZER_ALONE
 from shardbook.tools.scanning import Progress, meter, scan_bytes
+from shardbook.tools.verify.in_passing import source_problems
 
 
 @dataclass(frozen=True)
 class Source:
-    """One input of an average. The weights of all of them add up to 1."""
+    """One input of an average. The weights of all of them add up to 1, unless they were not to be normalised."""
 
     path: str
     step: int | None
@@ -75,6 +76,7 @@ def average(
     last: int | None = None,
     weights: Sequence[float] | None = None,
     decay: float | None = None,
+    normalize: bool = True,
     to: str | None = None,
     no_optimizer: bool = False,
     overwrite: bool = False,
@@ -96,6 +98,7 @@ def average(
         last: Use just this many of the run's newest steps.
         weights: One for each input, in the order given or, with `last` or a whole run, from the oldest on.
         decay: Give each input this fraction of the weight of the next newer one.
+        normalize: Scale the weights so that they add up to 1. Without that, the result is their plain weighted sum.
         to: The format to write. The default is the newest input's, or torch_dist if Shardbook does not write that.
         no_optimizer: Leave the optimizer state out.
         overwrite: Replace the checkpoint at `output`, if there is one. Other files in its folder stay.
@@ -107,33 +110,37 @@ def average(
         CheckpointError: If the inputs' names or shapes differ, or one is damaged, quantized or not finite.
     """
     team = (team or Team()).for_long_jobs()
-    if to is not None and to not in TARGETS:
-        raise CheckpointError(f"Cannot write an average as {to!r}. Choose from {', '.join(TARGETS)}.")
+    if to is not None and to not in registry.targets():
+        raise CheckpointError(f"Cannot write an average as {to!r}. Choose from {', '.join(registry.targets())}.")
+    if not normalize and weights is None:
+        raise CheckpointError("--no-normalize leaves --weights as they are, so it needs --weights.")
     _check_selection(sources, output, checkpoint_dir, name_prefix, steps, last)
     with team.together():
         skipped: dict[str, str] = {}
         if checkpoint_dir is None:
-            inputs = [registry.open(source) for source in sources]
+            inputs = [opening.open(source) for source in sources]
         else:
             # A running job may finish a save meanwhile, so one rank decides for all.
-            chosen, skipped = team.from_leader(lambda: _choose(Run(checkpoint_dir), steps, last))
-            sources, inputs = list(chosen), [_weights(locate(path), step) for path, step in chosen.items()]
+            chosen, skipped = team.from_leader(lambda: choose(Run(checkpoint_dir), steps, last))
+            sources, inputs = list(chosen), [weights_in(locate(path), step) for path, step in chosen.items()]
         _require_real_values(inputs)
         oldest_first = _by_age(inputs)
-        shares, newest = _shares(oldest_first, weights, decay), inputs[oldest_first[-1]]
+        shares, newest = _shares(oldest_first, weights, decay, normalize), inputs[oldest_first[-1]]
+        total = math.fsum(shares) if normalize else 1.0
         used = [
-            Source(str(each.location), step_of(each), share / math.fsum(shares))
-            for each, share in zip(inputs, shares, strict=True)
+            Source(str(each.location), step_of(each), share / total) for each, share in zip(inputs, shares, strict=True)
         ]
-        to = to or _format_like(newest)
-        means, notes = _means(inputs, newest, shares, scan_bytes(max_memory) // 2)
+        target, ledger = registry.targets()[to] if to else registry.target_like(newest), Ledger()
+        means, notes = _means(inputs, newest, shares, total, scan_bytes(max_memory) // 2)
+        notes += _doubts(inputs, newest)
         record = {"average": [vars(source) for source in used]}
         result = replace(newest, tensors={**newest.tensors, **means}, notes={**newest.notes, **record})
-        result = for_format(without_optimizer(result) if no_optimizer else result, to)
+        request = Request(keep_arrangement=True)
+        result = translated(without_optimizer(result) if no_optimizer else result, target, request)
         if output is None:
             name = "-".join([str(name_prefix), *(["_".join(map(str, steps))] if steps else []), "averaged"])
             output = locate(checkpoint_dir or ".") / name
-        account_for_files(sources[oldest_first[-1]], newest, result, locate(output), ledger := Ledger())
+        account_for_files(sources[oldest_first[-1]], newest, result, locate(output), ledger)
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),
@@ -141,10 +148,12 @@ def average(
             team=team,
             inputs=tuple(each.location for each in inputs if each.location is not None),
         )
-    account_for_skipped(registry.write(result, output, to, options), ledger)
+    account_for_skipped(registry.write(result, output, target.name, options), ledger)
     copied, optimizer_notes = _account(newest, means, result)
-    notes += [*optimizer_notes, *describe_dropped_files(ledger)]
-    return Average(str(output), to, tuple(used), str(newest.location), len(means), copied, skipped, tuple(notes))
+    notes += [*request.ledger.notes, *optimizer_notes, *describe_dropped_files(ledger)]
+    return Average(
+        str(output), target.name, tuple(used), str(newest.location), len(means), copied, skipped, tuple(notes)
+    )
 
 
 def _check_selection(
@@ -173,69 +182,10 @@ def _check_selection(
         raise CheckpointError(f"--steps must name each step once, but is {list(steps)}. To favour one, use --weights.")
 
 
-def _reason_to_skip(run: Run, entry: Entry) -> str | None:
-    """Weights are all that an average needs, so a save that cannot be resumed will do."""
-    if entry.aside or entry.flaw:
-        return entry.aside or entry.flaw
-    if entry.is_last_copy or entry.step is None:
-        return "a -last copy" if entry.is_last_copy else "it has no step"
-    try:
-        _weights(entry.location, entry.step)
-    except DamagedCheckpointError as error:
-        return str(error)
-    save = run.save(entry)
-    if save and save.is_export and any(each and not each.shortfall for each in map(run.save, run.entries)):
-        return EXPORTED  # of one of the run's own saves
-    if save and save.is_optimizer_alone:
-        return OPTIMIZER_ALONE
-    return save.aside if save else None
-
-
-def _weights(save: Location, step: int) -> Checkpoint:
-    """The model in one of a run's saves, which may be one of several checkpoints in its folder."""
-    format, _ = identify_save(save)
-    is_inside = format is not None and registry.identify(save)[1] != WHOLE
-    checkpoint = registry.read(save, [format]) if format and is_inside else registry.open(save)
-    return checkpoint if step_of(checkpoint) is not None else replace(checkpoint, step=step)
-
-
-def _choose(run: Run, steps: Sequence[int] | None, last: int | None) -> tuple[dict[str, int], dict[str, str]]:
-    """The paths to average with their steps, and why the run's other checkpoints are skipped."""
-    folder, entries, skipped = run.folder, run.entries, {}
-    by_step: dict[int, list[Entry]] = {}
-    for entry in entries:
-        if (steps and entry.step not in (None, *steps)) or (len(by_step) == last and entry.step not in by_step):
-            continue
-        if reason := _reason_to_skip(run, entry):
-            skipped[entry.name] = reason
-        elif entry.step is not None:
-            by_step.setdefault(entry.step, []).append(entry)
-    named = sorted({entry.step for entry in entries if entry.step is not None and entry.name not in skipped})
-    found = f"its steps are {some(named, 20)}" if named else "it has no finished checkpoint with a step"
-    for step in steps or ():
-        if step not in by_step:
-            why = "".join(f" Skipped {each.name}: {skipped[each.name]}." for each in entries if each.step == step)
-            raise CheckpointError(f"{folder} has no usable checkpoint of step {step}: {found}.{why}")
-    if len(by_step) < (last or 1):
-        raise CheckpointError(f"Cannot average {count(last, 'checkpoint') + ' of ' if last else ''}{folder}: {found}.")
-    chosen = list(steps or sorted(by_step))
-    for step in chosen:
-        if len(by_step[step]) > 1:
-            twins = some(each.name for each in by_step[step])
-            raise CheckpointError(
-                f"{folder} has several checkpoints of step {step}: {twins}. List the ones to average."
-            )
-    used = [by_step[step][0] for step in chosen]
-    newest = by_step[max(chosen)][0]
-    if strangers := [each.name for each in used if each is not newest and not run.continues(newest, each)]:
-        warn(f"{some(strangers)} and {newest.name} may be from different runs. If so, list the checkpoints to average.")
-    return {str(each.location): each.step or 0 for each in used}, skipped
-
-
 def _require_real_values(inputs: list[Checkpoint]) -> None:
     for each in inputs:
         codes = quantized_names(each) or [name for name, tensor in weights_of(each).items() if _is_codes(name, tensor)]
-        if codes or each.format == "qnemo":
+        if codes or each.dialect is Dialect.TENSORRT_LLM:
             raise CheckpointError(
                 f"{each.location} is quantized ({some(codes, 2) or each.format}), and the mean of codes with different "
                 "scales means nothing. Average the checkpoints from before quantization, and quantize the result."
@@ -259,7 +209,9 @@ def _by_age(inputs: list[Checkpoint]) -> list[int]:
     return order if None in steps else sorted(order, key=lambda index: steps[index] or 0)
 
 
-def _shares(oldest_first: list[int], weights: Sequence[float] | None, decay: float | None) -> list[float]:
+def _shares(
+    oldest_first: list[int], weights: Sequence[float] | None, decay: float | None, normalize: bool
+) -> list[float]:
     """Each input's weight. They are not scaled to add up to 1, since a third or a tenth would not be exact."""
     if weights is not None and decay is not None:
         raise CheckpointError("Give either --weights or --decay.")
@@ -271,6 +223,8 @@ def _shares(oldest_first: list[int], weights: Sequence[float] | None, decay: flo
         return [1.0] * len(oldest_first)
     if len(weights) != len(oldest_first):
         raise CheckpointError(f"There are {count(len(oldest_first), 'input')} but {count(len(weights), 'weight')}.")
+    if not normalize and all(map(math.isfinite, weights)):
+        return list(map(float, weights))
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise CheckpointError(f"Weights must be finite, not negative and not all zero, but are {list(weights)}.")
     # Scaling by a power of two is exact, and keeps huge weights from overflowing.
@@ -278,17 +232,12 @@ def _shares(oldest_first: list[int], weights: Sequence[float] | None, decay: flo
     return [math.ldexp(weight, -exponent) for weight in weights]
 
 
-def _format_like(newest: Checkpoint) -> str:
-    format = newest.details.get("backend", "") if newest.format in ("megatron_lm", "nemo2") else newest.format
-    return format if format in TARGETS else "torch_dist"
-
-
 def _is_real(tensor: LazyTensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def _means(
-    inputs: list[Checkpoint], newest: Checkpoint, shares: list[float], block_elements: int
+    inputs: list[Checkpoint], newest: Checkpoint, shares: list[float], total: float, block_elements: int
 ) -> tuple[dict[str, LazyTensor], list[str]]:
     """The lazy mean of each floating-point weight, and notes for the report."""
     labels, wanted = [str(each.location) for each in inputs], weights_of(newest)
@@ -301,12 +250,24 @@ def _means(
     for name, tensor in wanted.items():
         if _is_real(tensor):
             parts = [found[name] for found in aligned]
-            mean = Mean(name, parts, labels, shares, tensor.dtype, block_elements)
+            mean = Mean(name, parts, labels, shares, total, tensor.dtype, block_elements)
             means[name] = tied.setdefault(tuple(map(id, parts)), mean)
             mixed += [name] if any(part.dtype != tensor.dtype for part in parts) else []
     if not means:
         raise CheckpointError(f"{newest.location} has no floating-point weights to average.")
     return means, [f"The inputs differ in the dtype of {some(mixed, 2)}; the newest's is kept."] if mixed else []
+
+
+def _doubts(inputs: list[Checkpoint], newest: Checkpoint) -> list[str]:
+    """The inputs' own problems. It warns where weights of one shape mean different things."""
+    tokens = tokenizer.files_of(newest, None, Ledger())
+    for each in (each for each in inputs if each is not newest):
+        pair = f"{each.location} and {newest.location}"
+        if unlike := unlike_settings(each, newest):
+            warn(f"The configs of {pair} differ: {some(unlike, 10)}. The average has the latter's, and may be useless.")
+        if difference := tokenizer.token_ids_differ(tokenizer.files_of(each, None, Ledger()), tokens):
+            warn(f"The tokenizers of {pair} differ, so rows of different tokens may have been averaged. {difference}")
+    return [f"{each.location}: {problem}" for each in inputs for problem in source_problems(each)]
 
 
 def _require_match(label: str, found: dict[str, LazyTensor], newest: str, wanted: dict[str, LazyTensor]) -> None:
@@ -346,6 +307,6 @@ def _account(newest: Checkpoint, means: dict[str, LazyTensor], result: Checkpoin
             f"The optimizer state is the newest input's. {masters} are not averaged, so resuming from them would undo "
             "the average. Load the weights alone, or drop the state with --no-optimizer."
         )
-    elif _has_optimizer(newest) or "optimizer" in newest.details:
+    elif _has_optimizer(newest) or newest.has_unread_optimizer:
         notes.append("The optimizer state was left out.")
     return tuple(copied), notes

@@ -1,6 +1,5 @@
 """The arithmetic of averaging: a lazy weighted mean, summed in float64 and rounded once."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -28,7 +27,7 @@ def round_into(out: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -
 
 
 class Mean(LazyTensor):
-    """The weighted mean of `sources`. It holds one block of one source at a time, however many there are."""
+    """The weighted sum of `sources` over `divisor`. It holds one block of one source at a time."""
 
     def __init__(
         self,
@@ -36,10 +35,11 @@ class Mean(LazyTensor):
         sources: Sequence[LazyTensor],
         labels: Sequence[str],
         weights: Sequence[float],
+        divisor: float,
         dtype: torch.dtype,
         block_elements: int,
     ) -> None:
-        self.sources, self.shape, self.dtype = sources, sources[0].shape, dtype
+        self.sources, self.shape, self.dtype, self._divisor = sources, sources[0].shape, dtype, divisor
         self._name, self._labels, self._weights, self._block_elements = name, labels, weights, block_elements
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
@@ -59,7 +59,7 @@ class Mean(LazyTensor):
                     total.copy_(narrow[source.dtype])
                 else:
                     total.copy_(narrow[source.dtype]).mul_(weight)
-            round_into(narrow[self.dtype], total.div_(math.fsum(self._weights)), term)
+            round_into(narrow[self.dtype], total.div_(self._divisor), term)
             # NaN and Inf survive any sum, so one look at the result serves for all the inputs.
             if not finite_and_zero(narrow[self.dtype])[0]:
                 self._keep_shared_infinities(block, narrow[self.dtype])

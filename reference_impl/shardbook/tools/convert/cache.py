@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbook.errors import CheckpointError
+from shardbook.formats.format import Format
 from shardbook.storage.disk import require_shared
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
@@ -20,9 +21,8 @@ from shardbook.team import Team
 VARIABLE = "NRL_MEGATRON_CHECKPOINT_DIR"
 #: NeMo RL names its folders after hub models, and no hub name may hold two hyphens in a row.
 SUBFOLDER = "shardbook--converted"
-_SUFFIXES = {"nemo": ".nemo", "ckpt": ".ckpt", "safetensors": ".safetensors"}
 #: Raise it when the same source and options start to give another result.
-_RECIPE = 1
+_RECIPE = 2
 
 
 def default_checkpoint_dir() -> Path:
@@ -61,13 +61,13 @@ def _absolute(location: Location) -> str:
     return os.path.realpath(location.path) if isinstance(location, LocalLocation) else str(location)
 
 
-def default_destination(name: str, inputs: list[Location], to: str, options: Mapping[str, Any]) -> tuple[Path, str]:
+def default_destination(name: str, inputs: list[Location], to: Format, options: Mapping[str, Any]) -> tuple[Path, str]:
     """A path that is the same for the same inputs and options, and the rule that chose its root."""
     root, rule = default_dir_and_rule()
-    described = [_RECIPE, to, options, [(_absolute(each), _identity(each)) for each in inputs]]
+    described = [_RECIPE, to.name, options, [(_absolute(each), _identity(each)) for each in inputs]]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
     readable = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._")[:80]
-    return root.absolute() / SUBFOLDER / f"{readable}-{to}-{digest}{_SUFFIXES.get(to, '')}", rule
+    return root.absolute() / SUBFOLDER / f"{readable}-{to.name}-{digest}{to.suffix}", rule
 
 
 @contextlib.contextmanager

@@ -10,16 +10,21 @@ import torch
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, printable, some
 from shardbook.formats import registry
+from shardbook.formats.format import Format, Holds
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
+from shardbook.models import opening
+from shardbook.models.keys import is_gpt
 from shardbook.models.ledger import FILES, Ledger
+from shardbook.models.model import Request
 from shardbook.models.optimizer import without_optimizer
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.team import Team
 from shardbook.text import format_size, parse_size
 from shardbook.tools.convert.cache import converting_alone, default_destination
-from shardbook.tools.convert.translation import for_format
+from shardbook.tools.convert.translation import read_config, translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
 from shardbook.tools.scanning import meter
+from shardbook.tools.verify.in_passing import Watch, source_problems
 
 _DTYPES = {
     name: dtype
@@ -113,39 +118,38 @@ def convert(
     """
     team, ledger = (team or Team()).for_long_jobs(), Ledger()
     with team.together():
-        if max_shard_size is not None and to != "hf":
-            raise CheckpointError(f"--max-shard-size applies only to --to hf, not to --to {to}.")
+        target = target_named(to, tp=tp, pp=pp, max_shard_size=max_shard_size, tokenizer=tokenizer)
         if tp is not None or pp is not None:
-            tp, pp = (1 if size is None else size for size in (tp, pp))
+            tp, pp = tp or 1, pp or 1
         extra_inputs = [locate(each) for each in (config, tokenizer) if each is not None]
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),
             team=team,
             inputs=tuple(extra_inputs),
-            tp=tp,
-            pp=pp,
             max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         )
         cast = _parse_dtype(dtype)
-        source = registry.open(src)
+        source = opening.open(src)
         kept = without_optimizer(source, ledger, "optimizer state, as asked") if no_optimizer else source
-        output = for_format(
-            kept, to, tp=tp, pp=pp, config=config, tokenizer=tokenizer, dtype=cast, ledger=ledger, keep_layout=False
-        )
+        watch = Watch(kept)
+        output = translated(watch.checkpoint, target, Request(ledger, read_config(config), tokenizer, cast, tp, pp))
         options = replace(options, progress=meter(progress, output.nbytes // team.size))
+        was_checked = config is not None or is_gpt(source.tensors) != is_gpt(output.tensors)  # by a table, on the way
+        ledger.notes += source_problems(source, check_config=not was_checked)
         account_for_files(src, source, output, dst and locate(dst), ledger)
 
     rule, reused = None, False
     if dst is None:
         recipe = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size]
         inputs = [source.location or locate(src), *extra_inputs]
-        path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, to, {"options": recipe}))
+        path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, target, {"options": recipe}))
         with converting_alone(path, team):
             reused = _write_once(output, locate(path), to, options)
         dst = path
     else:
         account_for_skipped(registry.write(output, dst, to, options), ledger)
+    ledger.notes += watch.problems(team)
     sizes = len(output.tensors), output.nbytes
     return Conversion(
         str(source.location),
@@ -159,6 +163,25 @@ def convert(
         rule,
         reused,
     )
+
+
+def target_named(to: str, **options: Any) -> Format:
+    """The format that ``--to`` names. It refuses the `options` that were given and do not apply to it."""
+    targets = registry.targets()
+    if to not in targets:
+        raise CheckpointError(f"Cannot convert to {to!r}. Choose from {', '.join(targets)}.")
+
+    def applies(option: str, target: Format) -> bool:
+        return Holds.FILES in target.holds if option == "tokenizer" else option in target.options
+
+    for option, value in options.items():
+        flag = f"--{option.replace('_', '-')}"
+        if value is not None and not applies(option, targets[to]):
+            others = " or ".join(name for name, each in targets.items() if applies(option, each))
+            raise CheckpointError(f"{flag} does not apply to --to {to}, only to --to {others}.")
+        if value is not None and option in ("tp", "pp") and (type(value) is not int or not 0 < value <= 1 << 16):
+            raise CheckpointError(f"{flag} must be a whole number from 1 to 65,536, not {value!r}.")
+    return targets[to]
 
 
 def _parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
@@ -177,7 +200,7 @@ def _name(src: PathLike) -> str:
 
 def _is_finished(target: Location) -> bool:
     try:
-        return target.exists() and registry.open(target) is not None
+        return target.exists() and opening.open(target) is not None
     except CheckpointError:
         return False
 

@@ -1,4 +1,7 @@
-"""From any checkpoint to the one that a format's writer needs. Nothing here reads more than it must compare."""
+"""From an opened checkpoint to the one that a format's writer needs: decode, encode, and drop what does not fit.
+
+Every step is lazy, and enters what it does not simply copy in the request's ledger.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,59 +9,74 @@ from typing import Any
 
 import torch
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect, Objects
 from shardbook.errors import CheckpointError
-from shardbook.models.config import with_defaults
+from shardbook.formats import hf
+from shardbook.formats.format import Format, Holds
+from shardbook.models.dialects import ENCODERS, decode
+from shardbook.models.dialects.hf import has_hf_names
+from shardbook.models.hf_config import with_defaults
+from shardbook.models.hf_names import with_common_tensors
+from shardbook.models.keys import is_gpt
 from shardbook.models.ledger import Ledger
+from shardbook.models.model import Request, weights_only
 from shardbook.storage.location import PathLike, locate
-from shardbook.tools.convert.job import Job
-from shardbook.tools.convert.targets import to_ckpt, to_distributed, to_hf, to_nemo, to_safetensors
+from shardbook.tools.convert.values import cast, real_values
 
-TARGETS = ("torch_dist", "zarr", "nemo", "ckpt", "hf", "safetensors")
 Config = PathLike | Mapping[str, Any] | None
 
 
+def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoint:
+    """The checkpoint to hand to the writer of `target`."""
+    encoder = ENCODERS[target.dialect] if target.dialect else None
+    if request.dtype or _needs_real_values(source, target, request):
+        source = real_values(source, request)
+    needs_model = encoder is not None and encoder.needs_model(source, request)
+    if needs_model or Holds.STATE not in target.holds:
+        source = with_common_tensors(source)
+    source = cast(source, request)
+    if source.has_unread_optimizer:
+        request.ledger.drop(["optimizer"], "optimizer state in per-rank files, which does not name its weights")
+
+    if encoder is None:
+        return _what_fits(source, target, request.ledger)
+    if not needs_model:
+        return encoder.carry(source, request)
+    source = weights_only(source, encoder.NOUN, request.ledger, keep_extra_state=is_gpt(source.tensors))
+    return encoder.encode(decode(source, request), source, request)
+
+
+def _needs_real_values(source: Checkpoint, target: Format, request: Request) -> bool:
+    """Quantized codes mean something only beside their scales, under the names that their runtime knows."""
+    if source.dialect is Dialect.TENSORRT_LLM:
+        return target.dialect is not None or Holds.CODES not in target.holds
+    return Holds.CODES not in target.holds and has_hf_names(source, request)
+
+
+def _what_fits(source: Checkpoint, target: Format, ledger: Ledger) -> Checkpoint:
+    """For a format with no dialect, the source under its own names, less what the format cannot hold."""
+    only = "all but the tensors" if not target.holds & ~Holds.CODES else "state or settings"
+    reason = f"{only}, since {target.name} holds nothing else"
+    if Holds.STATE not in target.holds:
+        ledger.drop([*source.objects, *source.common], reason)
+        source = replace(source, objects=Objects(), common={})
+    if Holds.CONFIG not in target.holds:
+        ledger.drop(["the config"] * bool(source.config), reason)
+        source = replace(source, config={})
+    return source if Holds.FILES in target.holds else replace(source, artifacts={})
+
+
 def as_hf(
-    checkpoint: Checkpoint, config: Config = None, tokenizer: PathLike | None = None, dtype: torch.dtype | None = None
-) -> Checkpoint:
-    """Any model, lazily, under Hugging Face's names, with a config.json and the tokenizer's files."""
-    job = Job(Ledger(), read_config(config), tokenizer, dtype)
-    model = job.hf_names(job.cast(job.real_values(checkpoint)))
-    return replace(model, config=with_defaults(model.config))
-
-
-def for_format(
-    checkpoint: Checkpoint,
-    to: str,
-    *,
-    tp: int | None = None,
-    pp: int | None = None,
+    source: Checkpoint,
     config: Config = None,
     tokenizer: PathLike | None = None,
     dtype: torch.dtype | None = None,
     ledger: Ledger | None = None,
-    keep_layout: bool = True,
 ) -> Checkpoint:
-    """The checkpoint to hand to the writer of `to`. What is not simply copied is entered in `ledger`.
-
-    With `keep_layout`, a .nemo that stays a .nemo keeps regular weights if it has them.
-    """
-    if to not in TARGETS:
-        raise CheckpointError(f"Cannot convert to {to!r}. Choose from {', '.join(TARGETS)}.")
-    for flag, size in (("--tp", tp), ("--pp", pp)):
-        if size is not None and (type(size) is not int or not 0 < size <= 1 << 16):
-            raise CheckpointError(f"{flag} must be a whole number from 1 to 65,536, not {size!r}.")
-        if size is not None and to not in ("nemo", "torch_dist", "zarr"):
-            raise CheckpointError(f"{flag} does not apply to --to {to}, which stores whole tensors.")
-    job = Job(ledger or Ledger(), read_config(config), tokenizer, dtype, tp, pp)
-    keeps_codes = to == "safetensors" or (to == "hf" and checkpoint.format != "qnemo")
-    if dtype or (not keeps_codes and (checkpoint.format == "qnemo" or job.is_hf_model(checkpoint))):
-        checkpoint = job.cast(job.real_values(checkpoint))
-    if checkpoint.details.get("weights") == "per-rank" and "optimizer" in checkpoint.details:
-        job.ledger.drop(["optimizer"], "optimizer state in per-rank files, which does not name its weights")
-    if to == "nemo":
-        return to_nemo(job, checkpoint, keep_layout)
-    return {"hf": to_hf, "ckpt": to_ckpt, "safetensors": to_safetensors}.get(to, to_distributed)(job, checkpoint)
+    """Any model as real values under Hugging Face's names, with a whole config.json and the tokenizer's files."""
+    request = Request(ledger or Ledger(), read_config(config), tokenizer, dtype, is_written=False)
+    model = translated(source, hf.FORMAT._replace(holds=Holds.CONFIG | Holds.FILES), request)
+    return replace(model, config=with_defaults(model.config))
 
 
 def read_config(config: Config) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
-from shardbook.models.config import with_defaults
+from shardbook.models.hf_config import with_defaults
 from shardbook.models.tensorrt_llm import ARCHITECTURES, NORMS
 
 #: A hook that is called with the name and the input of each linear layer, and returns the input to use.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, warn
-from shardbook.formats import registry
+from shardbook.models import opening
 from shardbook.models import tensorrt_llm as trt
 from shardbook.models.codes import rounded
 from shardbook.models.tokenizer import has_vocabulary, token_ids_differ
@@ -93,15 +93,15 @@ def perplexity(
 def _open(
     path: PathLike, config: PathLike | None, tokenizer: PathLike | None, device: str | None
 ) -> tuple[Checkpoint, Decoder]:
-    stored = registry.open(path)
-    if stored.format == "qnemo":  # it has an architecture of its own, so `config` is for the other checkpoint
+    stored = opening.open(path)
+    if stored.dialect is Dialect.TENSORRT_LLM:  # it has an architecture of its own, so `config` is for the other one
         return stored, Decoder(as_hf(stored, tokenizer=tokenizer, dtype=torch.float32), device)
     return stored, Decoder(as_hf(stored, config, tokenizer), device)
 
 
 def _runtime_rounding(stored: Checkpoint, index: int, weights: Weights, device: torch.device) -> Tap:
     """A hook that rounds a layer's inputs as TensorRT-LLM would. For W4A8 this also rounds `weights`, in place."""
-    if stored.format != "qnemo":
+    if stored.dialect is not Dialect.TENSORRT_LLM:
         return lambda name, values: values
     model = trt.Model.of(stored.config)
 

@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect, Parallel
 from shardbook.errors import CheckpointError, some, warn
 from shardbook.formats import qnemo, registry
 from shardbook.formats.destination import Destination
 from shardbook.formats.safetensors import read_tensors, write_tensors
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.formats.yaml_config import yaml_bytes
+from shardbook.models import opening
 from shardbook.models import tensorrt_llm as trt
+from shardbook.models.dialects import trtllm
 from shardbook.models.ledger import Ledger
 from shardbook.models.tokenizer.contents import SENTENCEPIECE, has_vocabulary
 from shardbook.models.tokenizer.nemo import why_nemo_differs
@@ -32,6 +34,7 @@ from shardbook.tools.other_files import account_for_files, account_for_skipped, 
 from shardbook.tools.quantize.decoder import Decoder
 from shardbook.tools.quantize.layers import LayerReport, cast, quantize_layer
 from shardbook.tools.quantize.windows import DEFAULT_SAMPLES, read_windows
+from shardbook.tools.verify.in_passing import source_problems
 
 ALGORITHMS = ("fp8", "int8_sq", "int4_awq", "int8_wo")
 _DEFAULT_GROUP_SIZE = 128
@@ -115,10 +118,10 @@ def quantize(
         progress: Called with the number of layers done, and their total.
     """
     scheme = _check_options(algorithm, calibration, group_size, kv_cache, rounding, dtype, tp, pp)
-    source, target = registry.open(src), locate(dst)
-    if source.format == "qnemo":
+    source, target = opening.open(src), locate(dst)
+    if source.dialect is Dialect.TENSORRT_LLM:
         raise CheckpointError(f"{source.location} is already a .qnemo. Start from the original weights.")
-    hf = as_hf(source, config=config, tokenizer=tokenizer)
+    hf = as_hf(source, config=config, tokenizer=tokenizer, ledger=(decoding := Ledger()))
     decoder = Decoder(hf, device)
     is_bfloat16 = hf.tensors[decoder.head_name].dtype == torch.bfloat16
     stored_dtype = trt.DTYPES[dtype or ("bfloat16" if is_bfloat16 else "float16")]
@@ -146,11 +149,18 @@ def quantize(
             if progress:
                 progress(index + 1, model.layers)
         settings = {"producer": {"name": "shardbook", "version": _version()}, **settings}
-        result = Checkpoint("qnemo", tensors, config=settings, artifacts=artifacts)
+        result = Checkpoint(
+            qnemo.FORMAT.name, tensors, config=settings, artifacts=artifacts, dialect=qnemo.FORMAT.dialect
+        )
+        result = trtllm.split(result, Parallel(tp, pp))
         account_for_files(src, source, result, target, ledger := Ledger())
-        account_for_skipped(registry.write(result, target, "qnemo", options), ledger)
+        account_for_skipped(registry.write(result, target, result.format, options), ledger)
     tokens = 0 if windows is None else windows.numel()
-    notes = [*_notes(decoder.config, model), *describe_dropped_files(ledger)]
+    notes = [*source_problems(source, check_config=False), *decoding.notes]
+    notes += [
+        *_notes(decoder.config, model),
+        *describe_dropped_files(ledger),
+    ]
     return QuantizeReport(str(target), algorithm, tp, pp, tokens, hf.nbytes, result.nbytes, layers, notes)
 
 
@@ -250,7 +260,7 @@ def _tokenizer_artifacts(source: Checkpoint, hf: Checkpoint, is_replaced: bool) 
     left out, and the exporter of NeMo 2.3 then opens the other files with transformers.
     """
     files = dict(hf.artifacts)
-    original = source.config.get("tokenizer") if source.format in ("nemo", "ckpt") else None
+    original = source.config.get("tokenizer") if source.dialect in (Dialect.NEMO, Dialect.LIGHTNING) else None
     original = original if isinstance(original, dict) else {}
     section: dict[str, Any] = dict.fromkeys(("library", "type", *qnemo.TOKENIZER_FILES))
     if SENTENCEPIECE in files and not why_nemo_differs(files):

@@ -72,9 +72,6 @@ class RunEntry:
         return bool(re.search(r"(^|-)last(-v\d+)?$", _stem(self.name)))
 
 
-Entry = RunEntry  # the name that tools/average imports
-
-
 def _stem(name: str) -> str:
     return _SUFFIX.sub("", name)
 

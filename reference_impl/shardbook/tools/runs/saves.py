@@ -11,17 +11,16 @@ from typing import Any
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import ChangedError, CheckpointError
 from shardbook.formats import registry
+from shardbook.formats.format import Holds
 from shardbook.formats.torchfile.state_dicts import recorded_step
 from shardbook.formats.trainers import TRAINERS, Trainer, files_of_save, identify_save
+from shardbook.models import opening
 from shardbook.storage.location import Location
 from shardbook.storage.reading import unchanged
 from shardbook.tools.verify.file_checks import check_files
-from shardbook.tools.verify.verification import verify
+from shardbook.tools.verify.verification import check
 
 EXPORTED, OPTIMIZER_ALONE = "an exported model", "it holds only an optimizer's state"
-#: The formats that are made for inference, and that no trainer resumes from.
-_EXPORTS = ("nemo", "qnemo")
-_WEIGHTS_ONLY = ("hf", "safetensors")
 # Wider than what a conversion treats as the optimizer's, since a hand-written loop may call it anything.
 _OPTIMIZER = re.compile(
     r"(^|[._])(optim(izer)?s?|opt(?=$|_state|\.state))($|[._/])|exp_avg|momentum_buffer|^state\.\d+\."
@@ -78,7 +77,11 @@ class Save:
             settings |= _mapping(record.get(holder))
         logged = record.get("log_history")
         tensors = parts[0].tensors if parts else {}
-        is_export = lacking is None and not has_optimizer and all(part.format in _WEIGHTS_ONLY for part in parts)
+        is_export = (
+            lacking is None
+            and not has_optimizer
+            and not any(Holds.STATE in registry.format_of(part).holds for part in parts)
+        )
         return cls(
             step=parts[0].step if parts and parts[0].step is not None else recorded_step(record),
             aside=next(filter(None, map(reason_to_set_aside, parts)), None),
@@ -119,14 +122,14 @@ def open_parts(location: Location) -> tuple[Trainer | None, list[Checkpoint]]:
     """The trainer whose save this is, if it is more than a checkpoint, and the checkpoints in it."""
     format, _ = identify_save(location)
     trainer = TRAINERS.get(format.name) if format else None
-    return trainer, trainer.parts(location) if trainer else [registry.open(location)]
+    return trainer, list(map(opening.joined, trainer.parts(location))) if trainer else [opening.open(location)]
 
 
 def reason_to_set_aside(checkpoint: Checkpoint) -> str | None:
     """Why a whole checkpoint is not one that its run saved while training."""
     if "average" in checkpoint.notes:
         return "an earlier average"
-    return EXPORTED if checkpoint.format in _EXPORTS else None
+    return EXPORTED if registry.format_of(checkpoint).is_export else None
 
 
 def first_damage(location: Location, quick: bool) -> str | None:
@@ -134,7 +137,7 @@ def first_damage(location: Location, quick: bool) -> str | None:
     try:
         with unchanged(location) as location:
             trainer, parts = open_parts(location)
-            errors = [error for part in parts for error in verify(part, quick=quick).errors]
+            errors = [error for part in parts for error in check(part, against_config=False, quick=quick).errors]
             if trainer:
                 verified = {str(part.location) for part in parts}
                 files = (location / name for name in files_of_save(location))
@@ -173,7 +176,7 @@ def _shortfall(
 def _has_optimizer(checkpoint: Checkpoint) -> bool:
     saved = (name for name, value in checkpoint.common.items() if not isinstance(value, str | None))
     names = map(str, (*checkpoint.tensors, *checkpoint.objects, *saved))
-    return "optimizer" in checkpoint.details or any(map(_OPTIMIZER.search, names))
+    return checkpoint.has_unread_optimizer or any(map(_OPTIMIZER.search, names))
 
 
 def _mapping(value: Any) -> dict[Any, Any]:

@@ -10,11 +10,12 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, printable, some
-from shardbook.formats import registry
 from shardbook.formats.torchfile.saving import Advance
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
+from shardbook.models import opening
 from shardbook.models.buckets import Padding, bucket_padding
+from shardbook.models.weights import MismatchError, SurplusError
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.output import Manifest
 from shardbook.storage.reading import unchanged
@@ -25,6 +26,7 @@ from shardbook.text import count, format_size
 from shardbook.tools.scanning import Progress, bits, finite_and_zero, first_where, for_each, meter, scan_bytes, widened
 from shardbook.tools.verify.divergence import NonFinite, judge
 from shardbook.tools.verify.file_checks import FileCheck, Hashed, Listing, foreign_classes
+from shardbook.tools.verify.meaning import mismatch
 
 _MOST_LINES = 20
 _LOST_WRITE = "A lost write looks like this."
@@ -122,7 +124,7 @@ def verify(
     progress: Progress | None = None,
     team: Team | None = None,
 ) -> Verification:
-    """Check a checkpoint of any format: completeness, sizes, checksums, NaN and Inf, and chunks of zeros.
+    """Check a checkpoint of any format: completeness, checksums, NaN and Inf, zeros, and weights against config.
 
     Damage is reported in the result, not raised.
 
@@ -136,6 +138,18 @@ def verify(
     Raises:
         CheckpointError: If `path` is not a checkpoint, or cannot be read for a reason other than damage.
     """
+    return check(path, True, quick, max_memory, progress, team)
+
+
+def check(
+    path: PathLike | Checkpoint,
+    against_config: bool,
+    quick: bool,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
+    progress: Progress | None = None,
+    team: Team | None = None,
+) -> Verification:
+    """As `verify`. A trainer resumes with its own code, so a save that fits no table may still be a good one."""
     team = (team or Team()).for_long_jobs()
     try:
         with team.together(), contextlib.ExitStack() as reading:
@@ -145,15 +159,22 @@ def verify(
             checkpoint = path if isinstance(path, Checkpoint) else _open_what_remains(path)
             if checkpoint.location is not None:
                 reading.enter_context(unchanged(checkpoint.location))
-            return _verify(checkpoint, quick, scan_bytes(max_memory), progress, team)
+            report = _verify(checkpoint, quick, scan_bytes(max_memory), progress, team)
+            return _with_mismatch(report, team.from_leader(lambda: mismatch(checkpoint))) if against_config else report
     except DamagedCheckpointError as error:
         return Verification(str(path), False, errors=(str(error),))
+
+
+def _with_mismatch(report: Verification, found: MismatchError | None) -> Verification:
+    if found is None or isinstance(found, SurplusError):  # loaders pass over a weight that they have no place for
+        return replace(report, warnings=(*report.warnings, *[str(found)] * bool(found)))
+    return replace(report, ok=False, errors=(*report.errors, str(found)))
 
 
 def _open_what_remains(path: PathLike) -> Checkpoint:
     """Open as much as can be opened, so that one lost file does not hide the damage in the others."""
     try:
-        return registry.open(path)
+        return opening.open(path)
     except DamagedCheckpointError as error:
         if error.remains is None:
             raise

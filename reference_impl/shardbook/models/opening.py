@@ -1,0 +1,30 @@
+"""Open a checkpoint: a format reads its files, and the model's dialect joins what several ranks saved."""
+
+from shardbook.checkpoint import Checkpoint, Dialect
+from shardbook.errors import parsing
+from shardbook.formats import registry
+from shardbook.gc_pause import without_collections
+from shardbook.models import parallel
+from shardbook.models.dialects import trtllm
+from shardbook.storage.location import PathLike
+
+
+@without_collections()
+def open(path: PathLike) -> Checkpoint:
+    """Open a checkpoint of any format, reading its metadata only.
+
+    Args:
+        path: A file, a folder, an fsspec URL, or the name of a model on the Hugging Face hub.
+
+    Raises:
+        CheckpointError: If there is no whole checkpoint at `path`. The message says what is there.
+    """
+    return joined(registry.read(registry.find(path)))
+
+
+def joined(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with whole tensors in place of its ranks' pieces."""
+    if not checkpoint.ranks:
+        return checkpoint
+    with parsing(checkpoint.location, f"a {checkpoint.format} checkpoint"):
+        return (trtllm if checkpoint.dialect is Dialect.TENSORRT_LLM else parallel).merged(checkpoint)
