@@ -13,13 +13,23 @@ from shardbook.formats.rank_files import stated_parallel
 from shardbook.formats.torchfile.state_dicts import MODULE_VERSIONS
 from shardbook.models import keys, parallel, tokenizer, vocabulary
 from shardbook.models.dialects import megatron
-from shardbook.models.hf_config import family_of
+from shardbook.models.hf_config import family_of, settings_of
 from shardbook.models.keys import EMBEDDING
 from shardbook.models.known_settings import KEPT_CONFIG, account_for_config, account_for_record
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Model, Request, weights_only
 from shardbook.models.record import LLAMA3_ROPE, NEMO_NAMES, ROPE_FACTOR, Framework, record_of
-from shardbook.models.settings import NUMBERS, SIZES, TIED, TRAITS, ZERO_CENTRED, Settings, positive, with_one_width
+from shardbook.models.settings import (
+    NUMBERS,
+    SIZES,
+    TIED,
+    TRAITS,
+    ZERO_CENTRED,
+    Settings,
+    differences,
+    positive,
+    with_one_width,
+)
 
 NOUN = "a .nemo"
 PRECISIONS = {torch.float16: 16, torch.bfloat16: "bf16"}
@@ -110,6 +120,10 @@ def _described(model: Model, source: Checkpoint, request: Request, lay_out: bool
         if model.base:
             account_for_config(model.base, family_of(model.base), ledger)
         config = nemo_config(model.settings) | {"precision": PRECISIONS.get(model.weights[EMBEDDING].dtype, 32)}
+        if model.base:  # where the kept config is wrong, silence would let it win on the way back
+            wrong = set(differences(model.settings, settings_of(model.base))) - {"vocab_size"}
+            spelled = {**NEMO_NAMES, "sliding_window": "window_size", "rope_scaling": "seq_len_interpolation_factor"}
+            config = {spelled.get(name, name): TRAITS.get(name) for name in sorted(wrong)} | config
         tokenizer.warn_if_absent(source, model.tokenizer)
         config, artifacts = config | {"tokenizer": tokenizer.nemo_section(model.tokenizer)}, model.tokenizer
     if model.base:

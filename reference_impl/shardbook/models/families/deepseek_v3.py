@@ -104,13 +104,7 @@ DEEPSEEK_V3 = Family(
     name="DeepSeek-V3",
     model_type="deepseek_v3",
     architecture="DeepseekV3ForCausalLM",
-    fixed={
-        **MISTRAL.fixed,
-        "multi_latent_attention": True,
-        "qk_layernorm": True,
-        "moe_router_score_function": "sigmoid",
-        "moe_router_enable_expert_bias": True,
-    },
+    fixed={**MISTRAL.fixed, "multi_latent_attention": True, "qk_layernorm": True},
     fields=[
         *(
             each
@@ -142,11 +136,12 @@ DEEPSEEK_V3 = Family(
             write=lambda s: s["moe_router_topk_scaling_factor"] or 1.0,
         ),
         Field("num_nextn_predict_layers", "mtp_num_layers", 0, write=lambda s: s["mtp_num_layers"] or 0),
+        # transformers ignores these two, but serving engines read them.
+        Field("scoring_func", "moe_router_score_function", "sigmoid", values={"sigmoid": "sigmoid"}),
+        Field("topk_method", "moe_router_enable_expert_bias", "noaux_tc", values={"noaux_tc": True}),
         Field("norm_topk_prob", None, True),
         Field("rope_interleave", None, True),
         Field("attention_bias", None, False),
-        Field("scoring_func", None, "sigmoid"),
-        Field("topk_method", None, "noaux_tc"),
         Field("moe_layer_freq", None, 1),
     ],
     weights=[

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, printable, some
 from shardbook.formats import registry
 from shardbook.formats.format import Format, Holds
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.models import opening
-from shardbook.models.keys import is_gpt
 from shardbook.models.ledger import FILES, Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import without_optimizer
@@ -135,8 +134,9 @@ def convert(
         watch = Watch(kept)
         output = translated(watch.checkpoint, target, Request(ledger, read_config(config), tokenizer, cast, tp, pp))
         options = replace(options, progress=meter(progress, output.nbytes // team.size))
-        was_checked = config is not None or is_gpt(source.tensors) != is_gpt(output.tensors)  # by a table, on the way
-        ledger.notes += source_problems(source, check_config=not was_checked)
+        # Weights that got other names were held against their config on the way.
+        was_renamed = output.tensors.keys() != kept.tensors.keys() and Dialect.HF in (kept.dialect, output.dialect)
+        ledger.notes += source_problems(source, check_config=config is None and not was_renamed)
         account_for_files(src, source, output, dst and locate(dst), ledger)
 
     rule, reused = None, False
