@@ -18,6 +18,21 @@ _LLAMA_SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 64,
 }
+DEEPSEEK_SIZES = {
+    "num_key_value_heads": 8,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 8,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 2,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 8,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "num_nextn_predict_layers": 0,
+}
 _GPT2_SIZES = {"vocab_size": 50, "n_embd": 16, "n_layer": 4, "n_head": 4, "n_positions": 32}
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from shardbook import CheckpointError
 from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Objects
 from shardbook.formats import registry
+from shardbook.models import LLAMA
 from shardbook.models.model import Request
 from shardbook.models.optimizer import optimizer_format, without_optimizer
 from shardbook.models.parallel import split_rule
@@ -207,6 +208,16 @@ def test_qkv_is_what_megatron_attention_splits(groups, per_group, head):
     )
 
 
+def test_a_row_also_fuses_its_weights_scales_and_lora_factors():
+    (row,) = [each for each in LLAMA.weights if each.megatron.endswith("linear_qkv.weight")]
+    sizes = {"num_query_groups": 2, "num_attention_heads": 4, "kv_channels": 4}
+    factors, down = [torch.randn(rows, 3) for rows in (16, 8, 8)], torch.randn(3, 5)
+    fused = row.fuse([in_memory(each @ down) for each in factors], sizes).read()
+    torch.testing.assert_close(row.fuse(list(map(in_memory, factors)), sizes).read() @ down, fused)
+    scales = in_memory(torch.tensor([0, 1, 10, 20, 2, 3, 11, 21]))  # one for each block of four rows
+    assert [each.read().tolist() for each in row.unfuse(scales, sizes)] == [[0, 1, 2, 3], [10, 11], [20, 21]]
+
+
 @pytest.mark.parametrize(
     ("name", "rule"),
     [
@@ -219,6 +230,8 @@ def test_qkv_is_what_megatron_attention_splits(groups, per_group, head):
         ("decoder.layers.0.mlp.linear_fc1.layer_norm_weight", None),
         ("decoder.layers.0.mlp.experts.local_experts.3.linear_fc1.weight", (0, 2)),
         ("decoder.layers.0.mlp.router.weight", None),
+        ("decoder.layers.12.self_attention.linear_kv_up_proj.weight", (0, 1)),
+        ("optimizer.state.exp_avg.model.decoder.layers.3.self_attention.linear_q_up_proj.weight", (0, 1)),
         ("model.language_model.encoder.layers.0.mlp.dense_4h_to_h.weight", (1, 1)),
     ],
 )

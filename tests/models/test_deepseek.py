@@ -1,0 +1,157 @@
+"""DeepSeek-V3, the family that needs the most of a table: real checkpoints to Hugging Face, and variants both ways."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import shardbook
+from corpus import case, cases, same_bits
+from shardbook import CheckpointError, convert
+from tiny_models import DEEPSEEK_SIZES, DTYPE, TRANSFORMERS, edit_config, load_model, save_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
+needs_transformers = pytest.mark.skipif(TRANSFORMERS < (4, 57), reason="older versions lack DeepSeek-V3 or differ")
+every_case = pytest.mark.parametrize("folder", cases("models", "*deepseek_v3*"), ids=lambda folder: folder.name)
+WITH_MTP = case("models", "deepseek_v3_mlm_te_mtp")
+
+
+def tensors_of(path):
+    return {name: tensor.read() for name, tensor in shardbook.open(path).tensors.items()}
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    assert [name for name in found if not same_bits(found[name], expected[name])] == []
+
+
+def published(folder, path, change=lambda tensors: None, **fields):
+    """The case as a Hugging Face folder, from the weights and the config that an independent mapping gave."""
+    path.mkdir()
+    tensors = load_file(folder / "hf_weights.safetensors")
+    change(tensors)
+    save_file(tensors, path / "model.safetensors")
+    (path / "config.json").write_text(json.dumps(json.loads((folder / "hf_config.json").read_text()) | fields))
+    return path
+
+
+@every_case
+def test_a_real_checkpoint_gives_the_published_weights_with_nothing_to_remark(folder, tmp_path):
+    report = convert(folder / "checkpoint", tmp_path / "hf", to="hf")
+    assert_same(load_file(tmp_path / "hf/model.safetensors"), load_file(folder / "hf_weights.safetensors"))
+    assert report.notes == []
+    assert shardbook.diff(folder / "checkpoint", published(folder, tmp_path / "theirs")).equal
+
+
+@needs_transformers
+@every_case
+def test_transformers_gives_megatrons_logits(folder, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    convert(folder / "checkpoint", tmp_path / "hf", to="hf")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", **{DTYPE: torch.float32})
+    reference = load_file(folder / "logits.safetensors")
+    torch.testing.assert_close(model(reference["input_ids"]).logits, reference["logits"], rtol=0, atol=1e-5)
+
+
+@every_case
+def test_the_way_back_has_every_key_that_megatron_saved(folder, tmp_path):
+    report = convert(published(folder, tmp_path / "hf"), tmp_path / "back", to="torch_dist")
+    theirs, ours = shardbook.open(folder / "checkpoint"), shardbook.open(tmp_path / "back")
+    weights = {name: each.read() for name, each in theirs.tensors.items() if "optimizer" not in name}
+    assert_same({name: ours.tensors[name].read() for name in weights}, weights)
+    assert all("norm" in name for name in ours.tensors.keys() - weights.keys())  # the other layer spec's names
+    assert {name for name in theirs.objects if "_extra_state" in name} <= ours.objects.keys()
+    assert report.notes == []
+
+
+@needs_transformers
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"q_lora_rank": None},
+        {"first_k_dense_replace": 0},
+        {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0},
+        {"n_shared_experts": 2, "tie_word_embeddings": True},
+    ],
+    ids=str,
+)
+def test_variants_return_unchanged(fields, tmp_path):
+    source = save_model(tmp_path / "hf", "deepseek_v3", **DEEPSEEK_SIZES | fields)
+    convert(source, tmp_path / "there", to="torch_dist")
+    assert convert(tmp_path / "there", tmp_path / "back", to="hf").changed == {}
+    assert_same(tensors_of(tmp_path / "back"), tensors_of(source))
+
+
+@needs_transformers
+def test_a_state_dict_with_fused_experts_is_taken_apart(tmp_path):
+    source = save_model(tmp_path / "hf", "deepseek_v3", **DEEPSEEK_SIZES)
+    torch.save(load_model(source).state_dict(), tmp_path / "state.pt")
+    convert(tmp_path / "state.pt", tmp_path / "out", to="hf", config=source)
+    assert_same(tensors_of(tmp_path / "out"), tensors_of(source))
+
+
+def test_a_prediction_layer_that_transformers_did_not_save_is_switched_off(tmp_path):
+    def remove(part):
+        return lambda tensors: [tensors.pop(name) for name in list(tensors) if name.startswith(part)]
+
+    source = published(WITH_MTP, tmp_path / "hf", remove("model.layers.2."))
+    assert convert(source, tmp_path / "out", to="torch_dist").changed == {"num_nextn_predict_layers": (1, 0)}
+    with pytest.raises(CheckpointError, match="it lacks model.layers.2.enorm.weight"):
+        convert(published(WITH_MTP, tmp_path / "part", remove("model.layers.2.enorm")), tmp_path / "x", to="zarr")
+
+
+def test_the_prediction_layers_copies_are_dropped_only_if_they_are_copies(tmp_path):
+    def repeat(tensors, shift=0):
+        tensors["model.layers.2.embed_tokens.weight"] = tensors["model.embed_tokens.weight"] + shift
+        tensors["model.layers.2.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+
+    report = convert(published(WITH_MTP, tmp_path / "hf", repeat), tmp_path / "out", to="torch_dist")
+    assert report.dropped["a copy of lm_head.weight"] == ["model.layers.2.shared_head.head.weight"]
+    with pytest.raises(CheckpointError, match="it also has model.layers.2.embed_tokens.weight"):
+        convert(published(WITH_MTP, tmp_path / "own", lambda each: repeat(each, 1)), tmp_path / "x", to="torch_dist")
+
+
+def test_the_routers_bias_keeps_its_precision(tmp_path):
+    convert(WITH_MTP / "checkpoint", tmp_path / "hf", to="hf", dtype="float16")
+    precise = [name for name, each in tensors_of(tmp_path / "hf").items() if each.dtype != torch.float16]
+    assert sorted(precise) == [f"model.layers.{layer}.mlp.gate.e_score_correction_bias" for layer in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"num_experts_per_tok": 3}, "ranks a group by its best 3 experts"),
+        ({"num_experts_per_tok": 1, "n_group": 1}, "moe_router_topk=1"),
+        ({"norm_topk_prob": False}, "norm_topk_prob=False"),
+        ({"rope_interleave": False}, "rope_interleave=False"),
+        ({"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "agree only on YaRN"),
+        ({"first_k_dense_replace": 0}, "it lacks model.layers.0.mlp.gate.weight"),
+        (
+            {"kv_lora_rank": 8},
+            r"kv_a_proj_with_mqa.weight has the shape \(14, 24\), but the config makes it \(12, 24\)",
+        ),
+    ],
+)
+def test_what_megatron_would_compute_differently_is_refused(fields, message, tmp_path):
+    source = published(WITH_MTP, tmp_path / "hf")
+    edit_config(source, **fields)
+    with pytest.raises(CheckpointError, match=message):
+        convert(source, tmp_path / "out", to="torch_dist")
+
+
+def test_another_epsilon_is_remarked_on_and_nemo_is_refused(tmp_path):
+    source = published(WITH_MTP, tmp_path / "hf", rms_norm_eps=1e-5)
+    assert "always 1e-06 in transformers" in str(convert(source, tmp_path / "out", to="torch_dist"))
+    with pytest.raises(CheckpointError, match="NeMo 1's GPT has no multi-latent attention"):
+        convert(source, tmp_path / "out.nemo", to="nemo")
+
+
+def test_an_average_of_both_dialects_is_the_model(tmp_path):
+    source = published(WITH_MTP, tmp_path / "hf")
+    convert(source, tmp_path / "megatron", to="torch_dist")
+    for newest, other in ((source, tmp_path / "megatron"), (tmp_path / "megatron", source)):
+        shardbook.average([other, newest], tmp_path / "mean", overwrite=True)
+        assert_same(tensors_of(tmp_path / "mean"), tensors_of(newest))
