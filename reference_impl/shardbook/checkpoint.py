@@ -1,4 +1,8 @@
-"""What every format is read into, and written from."""
+"""What every format is read into, and written from.
+
+A `Checkpoint` keeps three things apart. Its `format` is the container, which holds the bytes. Its `dialect` says what
+the names and the config mean. Its `arrangement` and `parallel` are the layout, which says which rank held what.
+"""
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -116,9 +120,11 @@ class Checkpoint:
     unread: Sequence[str] = ()
     #: `common` and the file it came from. While `common` is that same object, writers copy the file.
     saved_common: tuple[dict[Any, Any], File] | None = None
+    #: Whose conventions the names and the config follow, or None if the container does not tell.
     dialect: Dialect | None = None
+    #: How the weights were saved: as plain tensors, as one state dict, as a file for each rank, or in shards.
     arrangement: Arrangement = Arrangement.TENSORS
-    #: For rank files, the grid of ranks.
+    #: Where each rank saved its own file, the sizes of tensor, pipeline and expert parallelism.
     parallel: Parallel = Parallel()
     #: Each rank's state dicts: one, or several in a virtual pipeline. A format reads and writes these as they are,
     #: since joining and cutting them takes knowledge of the model. `shardbook.open` joins them into `tensors`.
@@ -129,6 +135,7 @@ class Checkpoint:
     has_rank_chunks: bool = False
     #: Whether the files hold optimizer state that was not read.
     has_unread_optimizer: bool = False
+    #: Whether Shardbook is known to have written it.
     by_shardbook: bool = False
 
     @property

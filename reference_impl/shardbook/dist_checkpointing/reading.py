@@ -19,9 +19,10 @@ from shardbook.tensors.cast import CastCheck, is_narrowing
 def read_tensors(
     wanted: Sequence[ShardedTensor], stored: Shards, team: Team, covered: bool, thread_count: int = 1
 ) -> list[torch.Tensor]:
-    """Fill the shards that this rank wants, in place where possible, and return their tensors. Collective.
+    """Fill the shards that this rank wants, in place where possible, and return their tensors. All ranks call this.
 
-    `covered` says that the main replicas of all ranks cover each tensor, so that only they need to check CRCs.
+    Several ranks may want the same shard, and one of them holds its main copy. `covered` says that the main copies
+    together cover each tensor, so that the other ranks need not check CRCs.
     """
     with team.together(), torch.no_grad():
         with parsing(stored.folder, "a distributed checkpoint"):

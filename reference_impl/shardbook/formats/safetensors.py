@@ -55,7 +55,7 @@ def read(location: Location) -> Checkpoint:
 
 
 def read_tensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """The tensors of one file, and its metadata."""
+    """The lazy tensors of one file, and its metadata. Only the header is read."""
     with parsing(file, "a safetensors file"):
         length = int.from_bytes(file.read_bytes(0, 8), "little")
         file.require(8, length, "its header")
@@ -82,6 +82,7 @@ def read_tensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, str]]:
 
 
 def _stored_crcs(file: File, raw_header: bytes, metadata: dict[str, str]) -> list[int]:
+    """The CRC-32 of each tensor, in the order of the file. There are none unless Shardbook wrote it."""
     if _HEADER_CRC not in metadata:
         return []
     stored = metadata[_HEADER_CRC]
@@ -104,7 +105,7 @@ def write(checkpoint: Checkpoint, destination: Destination, options: WriteOption
 def write_tensors(
     sink: Sink, tensors: Mapping[str, LazyTensor], options: WriteOptions, notes: Mapping[str, Any] | None = None
 ) -> None:
-    """Stream one file."""
+    """Stream one file. Its header holds the tensors' CRCs, so a gap is left for it and filled in last."""
     # Empty tensors first, then the widest elements, so that every tensor is aligned and offsets give the order.
     names = sorted(tensors, key=lambda name: (tensors[name].numel > 0, -tensors[name].dtype.itemsize))
     entries, position = {}, 0

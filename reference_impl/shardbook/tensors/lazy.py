@@ -32,8 +32,9 @@ class LazyTensor(ABC):
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         """Copy a non-empty `box` into `out`, which has its shape and any dtype, device and strides.
 
-        Bytes are hashed as they pass, and a chunk's CRC is compared once all of it has been read, or else by
-        `finish_checks`. A read of some columns hashes the rest of each row too, unless it is `sparse`.
+        A stored piece may have a checksum, a CRC-32. It is computed as the bytes pass, and compared once the whole
+        piece has been read, or else by `finish_checks`. A read of some columns also reads the rest of each row for
+        the checksum's sake, unless it is `sparse`.
         """
 
     @property

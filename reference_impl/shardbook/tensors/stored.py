@@ -27,7 +27,10 @@ def checked_shape(shape: Iterable[Any], what: object) -> Shape:
 
 
 class StoredTensor(Strided):
-    """A tensor whose little-endian bytes lie in one record, a byte range with a CRC. `start` counts elements."""
+    """A tensor whose little-endian bytes lie in one `Record`: a byte range of a file, and its CRC-32 if it has one.
+
+    As in PyTorch, the tensor may be a view of those bytes. `start` and `strides` count elements.
+    """
 
     record: Record
 
