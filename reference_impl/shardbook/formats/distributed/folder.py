@@ -11,7 +11,8 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, Dialect, Objects, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
-from shardbook.formats.format import Found, Holds, unfinished
+from shardbook.formats.destination import Destination
+from shardbook.formats.format import Format, Found, Holds, unfinished
 from shardbook.formats.lightning.hyper_parameters import model_config
 from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.torchfile.saving import AnyTensor, torch_save
@@ -26,14 +27,6 @@ from shardbook.tensors import LazyTensor, Mosaic
 MARKER, COMMON = "metadata.json", "common.pt"
 #: A folder that Megatron does not look in, for the model's config and tokenizer.
 EXTRAS = "shardbook.extras"
-#: Patterns of the files that both backends own.
-SHARED_PATTERNS = (r"common\.pt", r"integrity\.json", r"shardbook\.extras/**")
-#: What both backends tell a conversion.
-SHARED_TRAITS: dict[str, Any] = {
-    "dialect": Dialect.MEGATRON,
-    "holds": Holds.STATE | Holds.CONFIG | Holds.FILES,
-    "options": ("tp", "pp"),
-}
 #: Where Megatron-Bridge describes the model.
 RUN_CONFIG = "run_config.yaml"
 _CHUNK_BYTES = 64 << 20
@@ -215,3 +208,20 @@ def fill_shared(checkpoint: Checkpoint, output: Output, backend: str, options: W
     for name, file in checkpoint.artifacts.items():
         output.copy(f"{EXTRAS}/files/{name}", file)
     output.write_marker(MARKER, CheckpointingConfig(backend).encode())
+
+
+def backend_format(own: Format, fill: Callable[[Checkpoint, Output, WriteOptions], None]) -> Format:
+    """A backend's `own` part of its format, completed with what both backends share."""
+
+    def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
+        destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
+
+    return own._replace(
+        write=write,
+        marker=MARKER,
+        owns=(*own.owns, r"common\.pt", r"integrity\.json", r"shardbook\.extras/**"),
+        pieces=(r"common\.pt", *own.pieces),
+        dialect=Dialect.MEGATRON,
+        holds=Holds.STATE | Holds.CONFIG | Holds.FILES,
+        options=("tp", "pp"),
+    )

@@ -12,18 +12,15 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
-from shardbook.formats.destination import Destination
 from shardbook.formats.distributed import dcp_metadata
 from shardbook.formats.distributed.dcp_item import Framings, Item
 from shardbook.formats.distributed.dcp_metadata import Span, TensorEntry
 from shardbook.formats.distributed.folder import (
     COMMON,
-    MARKER,
-    SHARED_PATTERNS,
-    SHARED_TRAITS,
     Piece,
     Shards,
     as_common_state,
+    backend_format,
     chunk_boxes,
     fill_shared,
     own_marker,
@@ -210,10 +207,6 @@ def _unflattened(stored: Mosaic, shape: Shape, key: str) -> Mosaic:
     return _Chunked(shape, stored.dtype, tiles, repr(key))
 
 
-def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
-    destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
-
-
 def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
     """Write `checkpoint` into `output`. Collective."""
     fill_shared(checkpoint, output, "torch_dist", options)
@@ -294,14 +287,7 @@ def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
     return [dcp_metadata.encode(tensors, objects), *[None] * (len(written_by_rank) - 1)]
 
 
-FORMAT = Format(
-    "torch_dist",
-    detect,
-    read,
-    write,
-    marker=MARKER,
-    owns=(r"(__\d+)?\.metadata", r".*\d_\d+\.distcp", *SHARED_PATTERNS),
-    also_owns=own_marker,
-    pieces=(r"common\.pt", r".*\.distcp"),
-    **SHARED_TRAITS,
+_FILES = (r"(__\d+)?\.metadata", r".*\d_\d+\.distcp")
+FORMAT = backend_format(
+    Format("torch_dist", detect, read, owns=_FILES, also_owns=own_marker, pieces=(r".*\.distcp",)), fill
 )

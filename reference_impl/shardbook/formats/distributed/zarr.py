@@ -17,14 +17,12 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
-from shardbook.formats.destination import Destination
 from shardbook.formats.distributed.folder import (
     COMMON,
     MARKER,
-    SHARED_PATTERNS,
-    SHARED_TRAITS,
     Piece,
     Shards,
+    backend_format,
     chunk_boxes,
     fill_shared,
     own_marker,
@@ -212,10 +210,6 @@ def object_files(folder: Location, listing: Mapping[str, list[str]] | None = Non
     return {name.removesuffix(".pt"): saved_object((folder / name).file()) for name in names}
 
 
-def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
-    destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
-
-
 def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
     """Write `checkpoint` into `output`. Collective."""
     pieces = []
@@ -301,14 +295,4 @@ def _join_digests(parts_by_rank: list[list[tuple[str, int, Digest]]]) -> list[di
     return [digests, *[{}] * (len(parts_by_rank) - 1)]
 
 
-FORMAT = Format(
-    "zarr",
-    detect,
-    read,
-    write,
-    marker=MARKER,
-    owns=SHARED_PATTERNS,
-    also_owns=_array_files,
-    pieces=(r"common\.pt",),
-    **SHARED_TRAITS,
-)
+FORMAT = backend_format(Format("zarr", detect, read, also_owns=_array_files), fill)
