@@ -11,7 +11,6 @@ from shardbook.formats import rank_files
 from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, matching, unfinished
 from shardbook.formats.nemo import detect_sharded, read_sharded
 from shardbook.formats.torchfile import state_dicts
-from shardbook.formats.torchfile.loading import torch_load
 from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST
 from shardbook.tensors import LazyTensor
@@ -70,16 +69,12 @@ def _tracked_iteration(run: Location) -> Location:
     return folder
 
 
-def _load(file: Location) -> dict[Any, Any]:
-    return state_dicts.require_dict(torch_load(file.file(), lazy=True), file)
-
-
 def _read_rank_files(folder: Location, first: Location) -> Checkpoint:
-    saved = _load(first)
+    saved = state_dicts.load_dict(first)
     args = dict(vars(saved["args"])) if "args" in saved else {}
     args.setdefault("tensor_model_parallel_size", args.get("model_parallel_size"))  # its name before pipelines
     parallel, files = rank_files.find_rank_files(folder, RANK_FILE, args, megatron=True)
-    loaded = {rank: saved if rank == Rank() else _load(file) for rank, file in files.items()}
+    loaded = {rank: saved if rank == Rank() else state_dicts.load_dict(file) for rank, file in files.items()}
     state_dicts.require_one_step(loaded.values(), folder)
     states = {}
     for rank, state in loaded.items():

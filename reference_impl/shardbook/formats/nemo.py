@@ -14,7 +14,6 @@ from shardbook.formats.destination import Destination
 from shardbook.formats.distributed import torch_dist, zarr
 from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, candidates, unfinished
 from shardbook.formats.torchfile import state_dicts
-from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.torchfile.saving import torch_save
 from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml, yaml_bytes
@@ -125,17 +124,13 @@ def read_sharded(folder: Location) -> Checkpoint:
 
 def _read(folder: Location, config: Mapping[str, Any]) -> Checkpoint:
     """Regular weights: one file, or one for each rank."""
-
-    def load(file: Location) -> dict[str, Any]:
-        return state_dicts.require_dict(torch_load(file.file(), lazy=True), file)
-
     if (folder / WEIGHTS_FILE).is_file() or not rank_files.rank_folders(folder):
-        state = load(folder / WEIGHTS_FILE)
+        state = state_dicts.load_dict(folder / WEIGHTS_FILE)
         tensors, objects = state_dicts.tensors_and_objects(state_dicts.flatten(state, folder / WEIGHTS_FILE))
         common, details = state_dicts.module_versions(state), {"weights": "regular"}
         return Checkpoint("nemo", tensors, common, objects, details=details, arrangement=Arrangement.STATE_DICT)
     parallel, files = rank_files.find_rank_files(folder, WEIGHTS_FILE, config)
-    ranks = {rank: [state_dicts.flatten(load(file), file)] for rank, file in files.items()}
+    ranks = {rank: [state_dicts.flatten(state_dicts.load_dict(file), file)] for rank, file in files.items()}
     return rank_files.unmerged("nemo", ranks, parallel)
 
 

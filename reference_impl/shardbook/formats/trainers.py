@@ -20,7 +20,7 @@ from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfin
 from shardbook.formats.megatron_lm import TRACKER
 from shardbook.formats.nemo import detect_sharded
 from shardbook.formats.torchfile.loading import torch_load
-from shardbook.formats.torchfile.state_dicts import require_dict
+from shardbook.formats.torchfile.state_dicts import load_dict
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.storage.location import Location
 
@@ -96,7 +96,7 @@ def _without(save: Location, name: str) -> Found:
 
 def load_record(file: Location) -> dict[Any, Any]:
     """The dict in a small ``torch.save`` file, or an empty one if there is no such file."""
-    return require_dict(torch_load(file.file()), file) if file.is_file() else {}
+    return load_dict(file, lazy=False) if file.is_file() else {}
 
 
 def tracked_step(run: Location) -> int | None:

@@ -110,7 +110,7 @@ def _assemble(entries: Mapping[str, Any], state: dict[Any, Any]) -> Checkpoint:
 def _read_rank_files(location: Location, config: dict[str, Any]) -> Checkpoint:
     """Given one rank's file, read it and the files of that name in the other ranks' folders."""
     parallel, files = rank_files.find_rank_files(location.parent.parent, location.name, config)
-    states = {rank: state_dicts.require_dict(torch_load(file.file(), lazy=True), file) for rank, file in files.items()}
+    states = {rank: state_dicts.load_dict(file) for rank, file in files.items()}
     first = states[Rank()]
     state_dicts.require_one_step(states.values(), location)
     chunks = {

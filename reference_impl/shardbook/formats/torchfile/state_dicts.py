@@ -10,14 +10,14 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Objects
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
-from shardbook.formats.torchfile.loading import Storage
+from shardbook.formats.torchfile.loading import Storage, torch_load
+from shardbook.storage.location import Location
 from shardbook.storage.unpickle import Placeholder, levels
 from shardbook.tensors import LazyTensor, Unreadable, checked_shape
 
 #: The key of ``common`` that keeps the module versions which ``load_state_dict`` consults.
 MODULE_VERSIONS = "state_dict_metadata"
 _SMALL_BYTES = 64 << 10
-_MOST_ENTRIES = limits.YAML_NODES
 
 
 def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
@@ -25,7 +25,7 @@ def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
     visits = itertools.count()
 
     def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-        limits.enforce(f"The number of entries in {source}", next(visits), _MOST_ENTRIES)
+        limits.enforce(f"The number of entries in {source}", next(visits), limits.YAML_NODES)
         if isinstance(value, list | tuple) and any(isinstance(item, dict) or _is_tensor(item) for item in value):
             value = dict(enumerate(value))
         if isinstance(value, dict) and not name.endswith("_extra_state."):
@@ -82,9 +82,9 @@ def _unreadable(tensor: Placeholder, what: str) -> Unreadable:
     )
 
 
-def require_dict(value: Any, source: object) -> dict[Any, Any]:
-    if not isinstance(value, dict):
-        raise DamagedCheckpointError(f"{source} should hold a state dict, but holds a {type(value).__name__}.")
+def load_dict(file: Location, lazy: bool = True) -> dict[Any, Any]:
+    if not isinstance(value := torch_load(file.file(), lazy), dict):
+        raise DamagedCheckpointError(f"{file} should hold a state dict, but holds a {type(value).__name__}.")
     return value
 
 
