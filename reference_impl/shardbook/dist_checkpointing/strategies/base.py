@@ -1,7 +1,6 @@
 """The four kinds of strategy: save and load, for sharded and for common data."""
 
 import enum
-import importlib
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -25,24 +24,17 @@ _defaults: dict[tuple[StrategyAction, str, int], Any] = {}
 
 def register_default_strategy(action: StrategyAction, backend: str, version: int, strategy: Any) -> None:
     """Make `strategy` the one that ``(backend, version)`` picks, whether from a caller or from ``metadata.json``."""
-    _import_built_in_strategies()
     _defaults[action, backend, version] = strategy
 
 
 def get_default_strategy(action: StrategyAction, backend: str, version: int) -> Any:
     """The strategy registered for a backend."""
-    _import_built_in_strategies()
     if (action, backend, version) not in _defaults:
         known = ", ".join(repr(key[1:]) for key in _defaults if key[0] is action)
         raise CheckpointError(
             f"There is no {action.value} strategy for the backend {backend!r}, version {version!r}. Known: {known}."
         )
     return _defaults[action, backend, version]
-
-
-def _import_built_in_strategies() -> None:
-    if not _defaults:
-        _defaults.update(importlib.import_module(f"{__package__}.defaults").DEFAULTS)
 
 
 class LoadStrategyBase:

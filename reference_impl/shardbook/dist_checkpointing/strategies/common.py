@@ -55,6 +55,5 @@ class TorchCommonLoadStrategy(LoadCommonStrategy):
         return dict_list_map_outplace(lambda wanted: read_object(wanted, stored), sharded_objects_state_dict)
 
     def load_sharded_metadata(self, checkpoint_dir: Path) -> ShardedStateDict:
-        return {
-            name: ShardedObject.empty_from_unique_key(name) for name in object_files(Job.of(checkpoint_dir).location)
-        }
+        names = object_files(Job.of(checkpoint_dir).location)
+        return {name: ShardedObject.empty_from_unique_key(name) for name in names}

@@ -2,9 +2,6 @@
 
 from shardbook.dist_checkpointing.strategies.built_in import BuiltInLoadStrategy, BuiltInSaveStrategy
 from shardbook.formats.distributed import torch_dist
-from shardbook.formats.distributed.folder import Piece
-from shardbook.formats.writing import WriteOptions
-from shardbook.storage.output import Output
 
 
 class TorchDistSaveShardedStrategy(BuiltInSaveStrategy):
@@ -21,6 +18,7 @@ class TorchDistSaveShardedStrategy(BuiltInSaveStrategy):
     """
 
     _backend = "torch_dist"
+    _write = staticmethod(torch_dist.write_shards)
     can_handle_sharded_objects = True
 
     def __init__(
@@ -35,9 +33,6 @@ class TorchDistSaveShardedStrategy(BuiltInSaveStrategy):
         block_size: int | None = None,
     ) -> None:
         super().__init__(backend, version, thread_count, block_size)
-
-    def _write(self, pieces: list[Piece], objects: dict[str, bytes], output: Output, options: WriteOptions) -> None:
-        torch_dist.write_shards(pieces, objects, output, options)
 
 
 class TorchDistLoadShardedStrategy(BuiltInLoadStrategy):
