@@ -61,10 +61,9 @@ def cut_group(
         starts[name] = total
         total += math.prod(shape) + gap
     piece = 2 * -(-total // (2 * len(buffers)))
-    for rank, buffer in enumerate(buffers):
+    for rank in range(len(buffers)):
         # Weights are saved without the padding at the end, and moments with it.
-        _require_length(buffers, rank, min(piece, max(0, total - rank * piece)), piece, shapes)
-        _name_record(buffer, shapes)
+        _check_buffer(buffers, rank, min(piece, max(0, total - rank * piece)), piece, shapes)
     return {name: Partitioned(shape, buffers, piece, start=starts[name]) for name, shape in shapes.items()}
 
 
@@ -76,29 +75,19 @@ def cut_parameters(shapes: Mapping[str, Shape], buffers: Sequence[LazyTensor]) -
         piece = -(-math.prod(shape) // len(buffers))
         tensors[name] = Partitioned(shape, buffers, piece, base=base)
         base += piece
-    for rank, buffer in enumerate(buffers):
-        _require_length(buffers, rank, base, base, shapes)
-        _name_record(buffer, shapes)
+    for rank in range(len(buffers)):
+        _check_buffer(buffers, rank, base, base, shapes)
     return tensors
 
 
-def _span(shapes: Mapping[str, Shape]) -> str:
-    names = list(shapes)
-    return printable(" ... ".join(names[:1] + names[1:][-1:]))
-
-
-def _name_record(buffer: LazyTensor, shapes: Mapping[str, Shape]) -> None:
-    # One CRC covers the whole buffer, so a message can only give the range of parameters.
-    if buffer.record is not None:
-        buffer.record.name = _span(shapes)
-
-
-def _require_length(
-    buffers: Sequence[LazyTensor], rank: int, least: int, most: int, shapes: Mapping[str, Shape]
-) -> None:
-    buffer = buffers[rank]
+def _check_buffer(buffers: Sequence[LazyTensor], rank: int, least: int, most: int, shapes: Mapping[str, Shape]) -> None:
+    """Check the length of a rank's buffer, and name its record. One CRC covers it all, so the name is a range."""
+    buffer, names = buffers[rank], list(shapes)
+    span = printable(" ... ".join(names[:1] + names[1:][-1:]))
     if buffer.ndim != 1 or not least <= buffer.numel <= most or buffer.dtype != buffers[0].dtype:
         raise DamagedCheckpointError(
             f"{buffer.record.file if buffer.record else f'Rank {rank}'} does not fit the other files: its part of "
-            f"{_span(shapes)} should have {least:,} elements, but is {buffer}. Is it from another run?"
+            f"{span} should have {least:,} elements, but is {buffer}. Is it from another run?"
         )
+    if buffer.record is not None:
+        buffer.record.name = span

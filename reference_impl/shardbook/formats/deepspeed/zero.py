@@ -8,25 +8,8 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, DamagedCheckpointError, warn
-from shardbook.formats.deepspeed.folder import (
-    ANY_FILE,
-    DEFAULT_TAG,
-    WHOLE_MODEL_FILE,
-    State,
-    cannot_rebuild,
-    find_tag,
-    first_model_file,
-    has_model_file_per_rank,
-    is_tag_folder,
-    load_file,
-    missing_tag,
-    optimizer_files,
-    pointed_tags,
-    rank_files,
-    refuse_unsupported,
-    require_files,
-    require_same_step,
-)
+from shardbook.formats.deepspeed import folder
+from shardbook.formats.deepspeed.folder import ANY_FILE, DEFAULT_TAG, WHOLE_MODEL_FILE, State, cannot_rebuild
 from shardbook.formats.deepspeed.optimizer import ZeroOptimizer, read_partitions, read_universal
 from shardbook.formats.deepspeed.partitions import cut_parameters
 from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, unfinished
@@ -43,39 +26,38 @@ _LAYOUT_KEYS = ("module", "buffer_names", "param_shapes", "frozen_param_shapes",
 
 
 def detect(location: Location) -> Found:
-    if is_tag_folder(location):
+    if folder.is_tag_folder(location):
         return WHOLE
     if not location.is_dir() or (location / MANIFEST).is_file():
         return NONE
     # A run's folder stands for one of its tags.
-    pointed = pointed_tags(location)
-    if any(
-        is_tag_folder(location / name) for name in location.names() if name in pointed or DEFAULT_TAG.fullmatch(name)
-    ):
+    pointed = folder.pointed_tags(location)
+    tags = [name for name in location.names() if name in pointed or DEFAULT_TAG.fullmatch(name)]
+    if any(folder.is_tag_folder(location / name) for name in tags):
         return WHOLE
     # Published models often keep a stale `latest` beside their weights, which are then found to be whole instead.
-    return unfinished(missing_tag(location, pointed[0])) if any(map(DEFAULT_TAG.fullmatch, pointed)) else NONE
+    return unfinished(folder.missing_tag(location, pointed[0])) if any(map(DEFAULT_TAG.fullmatch, pointed)) else NONE
 
 
 def read(location: Location) -> Checkpoint:
-    with unchanged(find_tag(location)) as tag:
+    with unchanged(folder.find_tag(location)) as tag:
         return _read_tag(tag)
 
 
 def _read_tag(tag: Location) -> Checkpoint:
-    refuse_unsupported(tag)
-    stage_3, universal = has_model_file_per_rank(tag), (tag / "zero").is_dir()
-    model = load_file(tag, first_model_file(tag))
+    folder.refuse_unsupported(tag)
+    stage_3, universal = folder.has_model_file_per_rank(tag), (tag / "zero").is_dir()
+    model = folder.load_file(tag, folder.first_model_file(tag))
     _refuse_by_settings(tag, model)
 
     world_size = _world_size(tag, model["dp_world_size"])
-    model_files = rank_files("model", world_size) if stage_3 else [WHOLE_MODEL_FILE]
+    model_files = folder.rank_files("model", world_size) if stage_3 else [WHOLE_MODEL_FILE]
     groups = [_shapes(shapes, tag) for shapes in model.get("param_shapes") or []]
     in_bf16 = any(getattr(value, "dtype", None) == torch.bfloat16 for value in model["module"].values())
-    partition_files = optimizer_files(tag, world_size, in_bf16) if groups and not universal else []
-    require_files(tag, [*model_files, *partition_files], world_size)
-    models = [model, *(load_file(tag, name) for name in model_files[1:])]
-    require_same_step(tag, model_files, [each["global_steps"] for each in models])
+    partition_files = folder.optimizer_files(tag, world_size, in_bf16) if groups and not universal else []
+    folder.require_files(tag, [*model_files, *partition_files], world_size)
+    models = [model, *(folder.load_file(tag, name) for name in model_files[1:])]
+    folder.require_same_step(tag, model_files, [each["global_steps"] for each in models])
 
     if universal:
         optimizer = read_universal(tag / "zero", groups)
