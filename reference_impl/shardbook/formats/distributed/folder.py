@@ -76,11 +76,6 @@ def without_marker(folder: Location) -> Found:
     )
 
 
-def own_marker(folder: Location) -> list[str]:
-    """The marker, unless that is somebody else's file of the same name."""
-    return [] if recorded_backend(folder) is None else [MARKER]
-
-
 class Piece(NamedTuple):
     """What one rank writes of a tensor. With `flat_start`, `data` is a range of the flattened `box`."""
 
@@ -216,10 +211,15 @@ def backend_format(own: Format, fill: Callable[[Checkpoint, Output, WriteOptions
     def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
         destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
 
+    def also_owns(folder: Location) -> list[str]:
+        is_ours = recorded_backend(folder) is not None  # or the marker is somebody else's file of the same name
+        return [*([MARKER] if is_ours else []), *own.also_owns(folder)]
+
     return own._replace(
         write=write,
         marker=MARKER,
         owns=(*own.owns, r"common\.pt", r"integrity\.json", r"shardbook\.extras/**"),
+        also_owns=also_owns,
         pieces=(r"common\.pt", *own.pieces),
         dialect=Dialect.MEGATRON,
         holds=Holds.STATE | Holds.CONFIG | Holds.FILES,

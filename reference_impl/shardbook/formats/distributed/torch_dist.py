@@ -23,7 +23,6 @@ from shardbook.formats.distributed.folder import (
     backend_format,
     chunk_boxes,
     fill_shared,
-    own_marker,
     read_config,
     recorded_backend,
     without_marker,
@@ -288,6 +287,4 @@ def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
 
 
 _FILES = (r"(__\d+)?\.metadata", r".*\d_\d+\.distcp")
-FORMAT = backend_format(
-    Format("torch_dist", detect, read, owns=_FILES, also_owns=own_marker, pieces=(r".*\.distcp",)), fill
-)
+FORMAT = backend_format(Format("torch_dist", detect, read, owns=_FILES, pieces=(r".*\.distcp",)), fill)

@@ -25,7 +25,6 @@ from shardbook.formats.distributed.folder import (
     backend_format,
     chunk_boxes,
     fill_shared,
-    own_marker,
     recorded_backend,
     without_marker,
 )
@@ -77,14 +76,9 @@ class _Array(NamedTuple):
         )
 
     def encode(self) -> bytes:
-        fields = {
-            "zarr_format": 2,
-            "shape": self.shape,
-            "chunks": self.chunk,
-            "dtype": _CODES[self.dtype],
-            "order": "C",
-        }
-        return json.dumps(fields | dict.fromkeys(("compressor", "filters", "fill_value")), indent=4).encode()
+        fields = {"zarr_format": 2, "shape": self.shape, "chunks": self.chunk, "dtype": _CODES[self.dtype]}
+        plain = {"order": "C", "compressor": None, "filters": None, "fill_value": None}
+        return json.dumps(fields | plain, indent=4).encode()
 
 
 def detect(location: Location) -> Found:
@@ -111,7 +105,6 @@ def _key_folders(folder: Location) -> list[Location]:
 
 
 def _array_files(folder: Location) -> Iterator[str]:
-    yield from own_marker(folder)
     chunks = r"\.zarray|[\d.]+"
     for key in _key_folders(folder):
         for holder in (key, folder / f"{key.name}{LOCKS}"):
