@@ -84,7 +84,7 @@ class Section(NamedTuple):
         return -(-self.length // self.parts)  # only a vocabulary needs rounding up
 
 
-class Entry(NamedTuple):
+class SplitTensor(NamedTuple):
     """A tensor of the whole model. Each rank holds one part of each section of `axis`, one after another."""
 
     shape: Shape
@@ -93,7 +93,7 @@ class Entry(NamedTuple):
     optional: bool = False
 
     @classmethod
-    def copied(cls, *shape: int, optional: bool = False) -> "Entry":
+    def copied(cls, *shape: int, optional: bool = False) -> "SplitTensor":
         return cls(shape, 0, (Section(shape[0], 1),), optional)
 
     @property
@@ -103,7 +103,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Model:
+class Architecture:
     """The fields of config.json that decide which tensors exist, checked."""
 
     layers: int
@@ -123,14 +123,11 @@ class Model:
     tied: bool
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Model":
+    def of(cls, config: Mapping[str, Any]) -> "Architecture":
         _choice(config, "architecture", ARCHITECTURES.values())
         mapping, quantization = config.get("mapping") or {}, config.get("quantization") or {}
-        schemes: dict[str | None, Scheme | None] = {
-            None: None,
-            **{scheme.quant_algo: scheme for scheme in SCHEMES.values()},
-        }
-        scheme = schemes[_choice(quantization, "quant_algo", schemes)]
+        schemes = {scheme.quant_algo: scheme for scheme in SCHEMES.values()}
+        scheme = schemes.get(_choice(quantization, "quant_algo", (None, *schemes)))
         if quantization.get("has_zero_point"):
             raise CheckpointError("config.json sets has_zero_point, and only symmetric quantization is supported.")
         kv_cache = _choice(quantization, "kv_cache_quant_algo", (None, "FP8", "INT8"))
@@ -196,27 +193,28 @@ class Model:
 
     def stage_entries(
         self, stage: int, stored: Mapping[str, LazyTensor], local: bool
-    ) -> Iterator[tuple[str, str, Entry]]:
+    ) -> Iterator[tuple[str, str, SplitTensor]]:
         """Each tensor of a pipeline stage: its name in the model, its name in the stage's files, and its entry.
 
         `stored` tells which layers are quantized. It has the stage's own layer numbers if `local`.
         """
-        table = Entry((self.vocabulary, self.hidden), 0, (Section(self.vocabulary, self.tp),))
+        table = SplitTensor((self.vocabulary, self.hidden), 0, (Section(self.vocabulary, self.tp),))
         if stage == 0:
-            by_columns = Entry(table.shape, 1, (Section(self.hidden, self.tp),))
-            yield EMBEDDING, EMBEDDING, {0: table, 1: by_columns, None: Entry.copied(*table.shape)}[self.embedding_axis]
+            by_columns = SplitTensor(table.shape, 1, (Section(self.hidden, self.tp),))
+            by_axis = {0: table, 1: by_columns, None: SplitTensor.copied(*table.shape)}
+            yield EMBEDDING, EMBEDDING, by_axis[self.embedding_axis]
         count = self.layers // self.pp
         for index in range(count):
             in_model, in_stage = layer_prefix(stage * count + index), layer_prefix(index)
             for name, entry in self._layer_entries(stored, in_stage if local else in_model):
                 yield in_model + name, in_stage + name, entry
         if stage == self.pp - 1:
-            yield FINAL_NORM, FINAL_NORM, Entry.copied(self.hidden)
+            yield FINAL_NORM, FINAL_NORM, SplitTensor.copied(self.hidden)
             yield HEAD, HEAD, table._replace(optional=self.tied)
 
-    def _layer_entries(self, stored: Mapping[str, LazyTensor], prefix: str) -> Iterator[tuple[str, Entry]]:
+    def _layer_entries(self, stored: Mapping[str, LazyTensor], prefix: str) -> Iterator[tuple[str, SplitTensor]]:
         for norm in NORMS:
-            yield f"{norm}.weight", Entry.copied(self.hidden)
+            yield f"{norm}.weight", SplitTensor.copied(self.hidden)
         for linear in LINEARS:
             # Configs do not reliably list the layers that were left out, so the weight's own dtype decides.
             weight = stored.get(f"{prefix}{linear}.weight")
@@ -225,31 +223,32 @@ class Model:
                 yield f"{linear}.{suffix}", entry
         if self.kv_cache:
             for name in KV_STEPS:
-                yield name, Entry.copied(1, optional=name != KV_STEPS[0])
+                yield name, SplitTensor.copied(1, optional=name != KV_STEPS[0])
 
     def _linear_entries(
         self, rows: tuple[Section, ...], columns: Section, scheme: Scheme | None
-    ) -> Iterator[tuple[str, Entry]]:
+    ) -> Iterator[tuple[str, SplitTensor]]:
         outputs = sum(section.length for section in rows)
-        per_row = Entry((outputs,), 0, rows)
+        per_row = SplitTensor((outputs,), 0, rows)
 
-        def matrix(rows_in_one: int, columns_in_one: int) -> Entry:
+        def matrix(rows_in_one: int, columns_in_one: int) -> SplitTensor:
             shape = (outputs // rows_in_one, columns.length // columns_in_one)
             if columns.parts > 1:
-                return Entry(shape, 1, (Section(shape[1], columns.parts),))
-            return Entry(shape, 0, tuple(Section(length // rows_in_one, parts) for length, parts in rows))
+                return SplitTensor(shape, 1, (Section(shape[1], columns.parts),))
+            return SplitTensor(shape, 0, tuple(Section(length // rows_in_one, parts) for length, parts in rows))
 
         yield "weight", matrix(2 if scheme and scheme.weights == "int4" else 1, 1)
         yield "bias", per_row._replace(optional=True)
         if scheme is None:
             return
-        yield WEIGHT_STEP, {"fp8": Entry.copied(1), "int8": per_row, "int4": matrix(1, self.group_size)}[scheme.weights]
+        steps = {"fp8": SplitTensor.copied(1), "int8": per_row, "int4": matrix(1, self.group_size)}
+        yield WEIGHT_STEP, steps[scheme.weights]
         if scheme.inputs:
-            yield INPUT_STEP, Entry.copied(1)
+            yield INPUT_STEP, SplitTensor.copied(1)
         if scheme.smooths:
-            yield SMOOTHING, Entry((columns.length,), 0, (columns,))
+            yield SMOOTHING, SplitTensor((columns.length,), 0, (columns,))
         if scheme is SCHEMES["w4a8_awq"]:
-            yield SECOND_WEIGHT_STEP, Entry.copied(1)
+            yield SECOND_WEIGHT_STEP, SplitTensor.copied(1)
 
 
 def layer_prefix(index: int) -> str:
@@ -312,7 +311,7 @@ def config_from_hf(
 
 def config_to_hf(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
     """The Hugging Face config.json of the same model."""
-    model = Model.of(config)
+    model = Architecture.of(config)
     _choice({"position_embedding_type": "rope_gpt_neox", **config}, "position_embedding_type", ["rope_gpt_neox"])
     if config.get("rotary_pct", 1.0) != 1.0 or config.get("residual_mlp"):
         raise CheckpointError("A Hugging Face Llama can have neither a rotary_pct below 1 nor a residual_mlp.")

@@ -12,6 +12,7 @@ from shardbook.geometry import Box
 from shardbook.models import tensorrt_llm as trt
 from shardbook.models.codes import dequantize
 from shardbook.models.keys import Tensors
+from shardbook.models.tensorrt_llm import Architecture, SplitTensor
 from shardbook.tensors import (
     Computed,
     LazyTensor,
@@ -26,7 +27,7 @@ from shardbook.tensors import (
 
 def merged(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with its ranks' pieces joined, once each is known to be what the config calls for."""
-    model, folder = trt.Model.of(checkpoint.config), checkpoint.location
+    model, folder = Architecture.of(checkpoint.config), checkpoint.location
     if flaw := model.layout_flaw():
         raise DamagedCheckpointError(f"{folder}/{CONFIG} cannot be right: {flaw}.")
     tensors: Tensors = {}
@@ -39,7 +40,7 @@ def merged(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _describe(model: trt.Model) -> str:
+def _describe(model: Architecture) -> str:
     parts = [model.scheme.quant_algo if model.scheme else "none"]
     if model.group_size > 1:
         parts.append(f"groups of {model.group_size}")
@@ -49,7 +50,7 @@ def _describe(model: trt.Model) -> str:
 
 
 def _stage(
-    ranks: list[tuple[str, Tensors]], model: trt.Model, stage: int, folder: object
+    ranks: list[tuple[str, Tensors]], model: Architecture, stage: int, folder: object
 ) -> Iterator[tuple[str, LazyTensor]]:
     if any(name.endswith(".per_channel_scale") for name in ranks[0][1]):
         raise CheckpointError(
@@ -66,7 +67,7 @@ def _stage(
             raise CheckpointError(f"{file} holds {some(stored)}, for which the model in {CONFIG} has no place.")
 
 
-def _take(file: str, stored: dict[str, LazyTensor], name: str, entry: trt.Entry, model: trt.Model) -> LazyTensor:
+def _take(file: str, stored: Tensors, name: str, entry: SplitTensor, model: Architecture) -> LazyTensor:
     """Remove a rank's piece from `stored`, once it is known to be what the config calls for."""
     if name not in stored:
         raise DamagedCheckpointError(f"{file} lacks {name}, without which the model would be wrong. Export it again.")
@@ -82,7 +83,7 @@ def _take(file: str, stored: dict[str, LazyTensor], name: str, entry: trt.Entry,
     raise DamagedCheckpointError(f"{name} in {file} is {piece}, but the quantization is {_describe(model)}.")
 
 
-def _merge(pieces: Sequence[LazyTensor], entry: trt.Entry, what: str) -> LazyTensor:
+def _merge(pieces: Sequence[LazyTensor], entry: SplitTensor, what: str) -> LazyTensor:
     if len(pieces) == 1:
         return pieces[0]
     if len({piece.dtype for piece in pieces}) > 1:
@@ -108,7 +109,7 @@ def _agreed(copies: Sequence[LazyTensor], what: str) -> LazyTensor:
     return copies[0] if len(copies) == 1 else Computed(copies[0].shape, copies[0].dtype, compute, copies)
 
 
-def _piece(tensor: LazyTensor, entry: trt.Entry, rank: int, tp: int) -> LazyTensor:
+def _piece(tensor: LazyTensor, entry: SplitTensor, rank: int, tp: int) -> LazyTensor:
     """What a tensor-parallel rank holds of `tensor`: the reverse of `_merge`."""
     parts, start = [], 0
     for section in entry.sections:
@@ -122,7 +123,7 @@ def _piece(tensor: LazyTensor, entry: trt.Entry, rank: int, tp: int) -> LazyTens
 
 def split(checkpoint: Checkpoint, parallel: Parallel) -> Checkpoint:
     """The inverse of `merged`, for any sizes."""
-    model = replace(trt.Model.of(checkpoint.config), tp=parallel.tp, pp=parallel.pp)
+    model = replace(Architecture.of(checkpoint.config), tp=parallel.tp, pp=parallel.pp)
     if flaw := model.layout_flaw():
         raise CheckpointError(f"Cannot split the model: {flaw}.")
 
@@ -138,7 +139,7 @@ def split(checkpoint: Checkpoint, parallel: Parallel) -> Checkpoint:
 
 def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Checkpoint:
     """A `.qnemo` as a lazy Hugging Face model. Every scale is applied in float32, and the result rounded once."""
-    model, stored = trt.Model.of(checkpoint.config), checkpoint.tensors
+    model, stored = Architecture.of(checkpoint.config), checkpoint.tensors
     dtype = dtype or model.dtype
     config = {**trt.config_to_hf(checkpoint.config, stored), "torch_dtype": dtype_name(dtype)}
     if checkpoint.config.get("rotary_base") is None:
@@ -162,7 +163,9 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
     return replace(checkpoint, dialect=Dialect.HF, tensors=tensors, config=config, artifacts=artifacts)
 
 
-def _layer_weights(model: trt.Model, stored: Mapping[str, LazyTensor], prefix: str) -> Iterator[tuple[str, LazyTensor]]:
+def _layer_weights(
+    model: Architecture, stored: Mapping[str, LazyTensor], prefix: str
+) -> Iterator[tuple[str, LazyTensor]]:
     for ours, theirs in trt.NORMS.items():
         yield f"{theirs}.weight", stored[f"{prefix}{ours}.weight"]
     for linear, projections in trt.LINEARS.items():

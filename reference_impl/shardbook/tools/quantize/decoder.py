@@ -9,8 +9,12 @@ from torch.nn import functional
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
+from shardbook.models.families.llama import LLAMA
 from shardbook.models.hf_config import with_defaults
-from shardbook.models.tensorrt_llm import ARCHITECTURES, NORMS
+from shardbook.models.settings import SIZES, TIED, completed, whole
+from shardbook.models.tensorrt_llm import ARCHITECTURES
+from shardbook.models.weights import placed_rows
+from shardbook.tensors import zeros
 
 #: A hook that is called with the name and the input of each linear layer, and returns the input to use.
 #: The keys and values of attention go through it too, as "k_cache" and "v_cache".
@@ -42,29 +46,17 @@ class Decoder:
         self._frequencies, self._amplitude = _rope(config)
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        config = self.config
-        hidden, inner = config["hidden_size"], config["intermediate_size"]
-        queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
-        attention_bias, qwen = config.get("attention_bias"), config["model_type"] == "qwen2"
-        projections = {
-            "self_attn.q_proj": (queries, hidden, attention_bias or qwen),
-            "self_attn.k_proj": (keys, hidden, attention_bias or qwen),
-            "self_attn.v_proj": (keys, hidden, attention_bias or qwen),
-            "self_attn.o_proj": (hidden, queries, attention_bias and not qwen),
-            "mlp.gate_proj": (inner, hidden, config.get("mlp_bias")),
-            "mlp.up_proj": (inner, hidden, config.get("mlp_bias")),
-            "mlp.down_proj": (hidden, inner, config.get("mlp_bias")),
-        }
-        yield "model.norm.weight", (hidden,)
-        for table in ("model.embed_tokens.weight", self.head_name):
-            yield table, (config["vocab_size"], hidden)
-        for index in range(self.layers):
-            for norm in NORMS.values():
-                yield f"model.layers.{index}.{norm}.weight", (hidden,)
-            for name, (outputs, inputs, has_bias) in projections.items():
-                yield f"model.layers.{index}.{name}.weight", (outputs, inputs)
-                if has_bias:
-                    yield f"model.layers.{index}.{name}.bias", (outputs,)
+        config, qwen = self.config, self.config["model_type"] == "qwen2"
+        fields = (field for field in LLAMA.fields if field.setting in SIZES)
+        sizes = {str(field.setting): whole(field.name, config[field.name]) for field in fields}
+        settings = completed({**sizes, "activation": "swiglu", TIED: config.get("tie_word_embeddings")})
+        attention_bias = config.get("attention_bias")
+        has_bias = {"linear_qkv": attention_bias or qwen, "linear_proj": attention_bias and not qwen}
+        for row, name, hf_names in placed_rows(LLAMA, settings):
+            module, kind = name.split(".")[-2:]
+            if kind != "bias" or has_bias.get(module, config.get("mlp_bias")):
+                parts = row.unfuse(zeros(row.part.shape_for(settings) or (), torch.float32), settings)
+                yield from zip(hf_names, (part.shape for part in parts), strict=True)
 
     def _check_tensors(self) -> None:
         unused = {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq")} - {"lm_head.weight"}

@@ -7,6 +7,7 @@ import torch
 from shardbook.errors import CheckpointError
 from shardbook.models import tensorrt_llm as trt
 from shardbook.models.codes import CODE_RANGE, rounded, stored_codes
+from shardbook.models.tensorrt_llm import Architecture, Scheme
 from shardbook.tensors import dtype_name
 from shardbook.tools.quantize.algorithms import Quantized, quantize_matrix
 from shardbook.tools.quantize.decoder import Decoder, Weights
@@ -43,7 +44,7 @@ class Observer:
 
 
 def quantize_layer(
-    decoder: Decoder, index: int, hidden: torch.Tensor | None, model: trt.Model, scheme: trt.Scheme, compensate: bool
+    decoder: Decoder, index: int, hidden: torch.Tensor | None, model: Architecture, scheme: Scheme, compensate: bool
 ) -> tuple[Weights, LayerReport]:
     """Quantize layer `index`, and return its tensors under TensorRT-LLM's names.
 
@@ -93,7 +94,7 @@ def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
-def _tensors(matrix: Quantized, scheme: trt.Scheme, dtype: torch.dtype) -> Weights:
+def _tensors(matrix: Quantized, scheme: Scheme, dtype: torch.dtype) -> Weights:
     steps = matrix.steps if scheme.weights == "int4" else matrix.steps.flatten()
     tensors = {"weight": stored_codes(matrix.codes, scheme.weights), trt.WEIGHT_STEP: steps}
     if scheme.smooths:
@@ -104,7 +105,7 @@ def _tensors(matrix: Quantized, scheme: trt.Scheme, dtype: torch.dtype) -> Weigh
 
 
 def _output_error(
-    original: torch.Tensor, restored: torch.Tensor, matrix: Quantized, sample: torch.Tensor, scheme: trt.Scheme
+    original: torch.Tensor, restored: torch.Tensor, matrix: Quantized, sample: torch.Tensor, scheme: Scheme
 ) -> float:
     exact = sample @ original.T
     if scheme.inputs and matrix.input_step is not None:

@@ -103,7 +103,7 @@ def _runtime_rounding(stored: Checkpoint, index: int, weights: Weights, device: 
     """A hook that rounds a layer's inputs as TensorRT-LLM would. For W4A8 this also rounds `weights`, in place."""
     if stored.dialect is not Dialect.TENSORRT_LLM:
         return lambda name, values: values
-    model = trt.Model.of(stored.config)
+    model = trt.Architecture.of(stored.config)
 
     def scale(name: str) -> torch.Tensor | None:
         tensor = stored.tensors.get(trt.layer_prefix(index) + name)

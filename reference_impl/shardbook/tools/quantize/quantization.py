@@ -128,7 +128,7 @@ def quantize(
     settings = trt.config_from_hf(
         decoder.config, stored_dtype, scheme, group_size or _DEFAULT_GROUP_SIZE, bool(kv_cache), tp, pp
     )
-    model = trt.Model.of(settings)
+    model = trt.Architecture.of(settings)
     _check_layout(model)
     windows = None
     if calibration is not None:
@@ -157,10 +157,7 @@ def quantize(
         account_for_skipped(registry.write(result, target, result.format, options), ledger)
     tokens = 0 if windows is None else windows.numel()
     notes = [*source_problems(source, check_config=False), *decoding.notes]
-    notes += [
-        *_notes(decoder.config, model),
-        *describe_dropped_files(ledger),
-    ]
+    notes += [*_notes(decoder.config, model), *describe_dropped_files(ledger)]
     return QuantizeReport(str(target), algorithm, tp, pp, tokens, hf.nbytes, result.nbytes, layers, notes)
 
 
@@ -195,7 +192,7 @@ def _check_options(
     return trt.SCHEMES[algorithm]
 
 
-def _check_layout(model: trt.Model) -> None:
+def _check_layout(model: trt.Architecture) -> None:
     """Refuse a layout that cannot work, and name the nearest ones that can."""
     flaw = model.layout_flaw()
     if flaw is None:
@@ -242,7 +239,7 @@ def _set_aside(tensors: Mapping[str, torch.Tensor], scratch: Output, prefix: str
     return read_tensors((scratch.location / f"{prefix}safetensors").file())[0]
 
 
-def _outside_layers(decoder: Decoder, model: trt.Model) -> dict[str, LazyTensor]:
+def _outside_layers(decoder: Decoder, model: trt.Architecture) -> dict[str, LazyTensor]:
     """The embedding, the final norm and the output layer, which are cast as they are written but not quantized."""
 
     def stored(name: str) -> LazyTensor:
@@ -275,7 +272,7 @@ def _tokenizer_artifacts(source: Checkpoint, hf: Checkpoint, is_replaced: bool) 
     return {**files, qnemo.TOKENIZER_CONFIG: MemoryFile(qnemo.TOKENIZER_CONFIG, yaml_bytes(section))}
 
 
-def _notes(hf_config: Mapping[str, Any], model: trt.Model) -> Iterator[str]:
+def _notes(hf_config: Mapping[str, Any], model: trt.Architecture) -> Iterator[str]:
     if hf_config.get("tie_word_embeddings"):
         yield "The tied embedding is stored twice, the second time as lm_head."
     if model.vocabulary != hf_config["vocab_size"]:
