@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable
 from shardbook.formats.megatron_lm import TRACKER
@@ -53,13 +53,8 @@ class Run:
         self.given = locate(directory)
         self.folder, self.entries = find_run(self.given)
         self.tracked = tracked_names(self.folder)
-        self._saves: dict[str, Save | str] = {}
-        self._times: dict[str, float] = {}
-
-    def _read(self, entry: RunEntry) -> Save | str:
-        if entry.name not in self._saves:
-            self._saves[entry.name] = entry.flaw or save_or_flaw(entry.location)
-        return self._saves[entry.name]
+        self._read = cache(lambda entry: entry.flaw or save_or_flaw(entry.location))
+        self._written_at = cache(_written_at)
 
     def save(self, entry: RunEntry) -> Save | None:
         """What `entry` holds, or None if it cannot be opened."""
@@ -110,10 +105,7 @@ class Run:
 
     def was_written_after(self, entry: RunEntry, other: RunEntry) -> bool:
         """Whether `entry` is the later by the clock. A run that starts again writes low steps after old high ones."""
-        for each in (entry, other):
-            if each.name not in self._times:
-                self._times[each.name] = _written_at(each.location)
-        return self._times[entry.name] > self._times[other.name] + _SAME_MOMENT_SECONDS
+        return self._written_at(entry.location) > self._written_at(other.location) + _SAME_MOMENT_SECONDS
 
 
 def _written_at(save: Location) -> float:
