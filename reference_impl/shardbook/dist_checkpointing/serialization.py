@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.dist_checkpointing import integrity
+from shardbook.dist_checkpointing import integrity, validation
 from shardbook.dist_checkpointing.consistency import warn_of_differences
 from shardbook.dist_checkpointing.context import Job
 from shardbook.dist_checkpointing.core import maybe_load_config
@@ -26,14 +26,7 @@ from shardbook.dist_checkpointing.strategies.base import (
     get_default_strategy,
 )
 from shardbook.dist_checkpointing.strategies.megatron import adopt_strategy
-from shardbook.dist_checkpointing.validation import (
-    StrictHandling,
-    compare_keys,
-    parse_strict_flag,
-    require_loadable,
-    require_one_version,
-    validate_access,
-)
+from shardbook.dist_checkpointing.validation import StrictHandling
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
 from shardbook.formats.destination import Destination
 from shardbook.formats.distributed import torch_dist, zarr
@@ -106,9 +99,9 @@ def save(
             if async_sharded_save and not isinstance(sharded, AsyncSaveShardedStrategy):
                 raise CheckpointError(f"{sharded} cannot save asynchronously.")
             parts = Parts(sharded_state_dict, team)
-            require_loadable(parts.shards.values())
+            validation.require_loadable(parts.shards.values())
             if validate_access_integrity:
-                validate_access(parts.shards.values(), team)
+                validation.validate_access(parts.shards.values(), team)
 
             options, nothing = WriteOptions(overwrite, team=team), Checkpoint(sharded.backend, {})
             stage = Destination(locate(checkpoint_dir), nothing, options, FORMATS, share_folder=True).stage(MARKER)
@@ -274,8 +267,8 @@ def load(
     team = Team.current(process_group)
     with team.together(), unchanged(Job.of(checkpoint_dir).location) as location:
         _refuse_newer_order(common_strategy, "load")
-        strict = parse_strict_flag(strict)
-        require_one_version(location, team)
+        strict = validation.parse_strict_flag(strict)
+        validation.require_one_version(location, team)
         job, sharded, common = _open(checkpoint_dir, sharded_strategy, common_strategy, verify_integrity)
         job.process_group = process_group
         if verify_integrity and team.leads:
@@ -285,10 +278,11 @@ def load(
         wanted, missing, unexpected = parts.shards, set[str](), set[str]()
         if strict is not StrictHandling.ASSUME_OK_UNEXPECTED:
             stored = {shard.key for shard in nested_values(_list_shards(job, sharded, common))}
-            missing, unexpected = compare_keys(strict, {shard.key for shard in wanted.values()}, stored, team)
+            keys = {shard.key for shard in wanted.values()}
+            missing, unexpected = validation.compare_keys(strict, keys, stored, team)
             wanted = {path: shard for path, shard in wanted.items() if shard.key not in unexpected}
         if validate_access_integrity:
-            validate_access(wanted.values(), team)
+            validation.validate_access(wanted.values(), team)
             job.covered = True
 
         shards, objects = _divide(wanted, sharded)

@@ -94,10 +94,7 @@ class Inspection:
         ]
         tables: list[list[Sequence[object]]] = [
             [(count(len(self.tensors), "tensor"), "dtype", "shape", "size", "stored"), *self._tensor_rows()],
-            [
-                (count(len(self.objects), "object"), "shards"),
-                *_folded({n: (str(c),) for n, c in self.objects.items()}),
-            ],
+            [(count(len(self.objects), "object"), "shards"), *_folded({n: (str(c),) for n, c in self.objects.items()})],
             [
                 (count(len(self.artifacts), "artifact"), "size"),
                 *((n, format_size(c)) for n, c in self.artifacts.items()),

@@ -15,23 +15,7 @@ from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, parsing, some, warn
 from shardbook.models.ledger import Ledger
 from shardbook.models.tokenizer import contents, pipelines
-from shardbook.models.tokenizer.contents import (
-    ADDED,
-    END_OF_TEXT,
-    FAST,
-    GENERATION,
-    KNOWN,
-    MERGES,
-    SENTENCEPIECE,
-    SETTINGS,
-    SPECIAL,
-    VOCAB,
-    WORDS,
-    Files,
-    given_files,
-    has_vocabulary,
-    token_count,
-)
+from shardbook.models.tokenizer.contents import ADDED, FAST, KNOWN, MERGES, SENTENCEPIECE, SETTINGS, VOCAB, WORDS, Files
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import File, PathLike, locate
 
@@ -75,7 +59,9 @@ def files_of(checkpoint: Checkpoint, given: PathLike | None, ledger: Ledger) -> 
     """The checkpoint's tokenizer, or the `given` one, under Hugging Face's names."""
     files = {_base_name(name): file for name, file in checkpoint.artifacts.items() if _base_name(name) in KNOWN}
     if given is not None:
-        files = {name: file for name, file in files.items() if name == GENERATION} | given_files(given)
+        files = {name: file for name, file in files.items() if name == contents.GENERATION} | contents.given_files(
+            given
+        )
     else:
         for field, path in _named_files(checkpoint.config):
             if file := _find(checkpoint, field, path, ledger):
@@ -115,7 +101,9 @@ def _tokens_added_in_training(checkpoint: Checkpoint, files: Files, ledger: Ledg
     if not is_old:
         ledger.note("Between two added tokens, NeMo and Megatron drop a leading lone space that transformers keeps.")
     ids |= {token: number for number, token in enumerate(new, len(ids))}
-    return contents.json_files({ADDED: {token: ids[token] for token in (new if is_old else tokens)}, SPECIAL: roles})
+    return contents.json_files(
+        {ADDED: {token: ids[token] for token in (new if is_old else tokens)}, contents.SPECIAL: roles}
+    )
 
 
 def _find(checkpoint: Checkpoint, field: str, path: str, ledger: Ledger) -> File | None:
@@ -142,11 +130,11 @@ def _find(checkpoint: Checkpoint, field: str, path: str, ledger: Ledger) -> File
 def _is_tokenizer(name: str, file: File) -> bool:
     if name == MERGES:
         return file.head(9) == b"#version:"
-    return name != WORDS and token_count({name: file}) is not None  # any text would pass for a word list
+    return name != WORDS and contents.token_count({name: file}) is not None  # any text would pass for a word list
 
 
 def warn_if_absent(checkpoint: Checkpoint, files: Mapping[str, File]) -> None:
-    if not has_vocabulary(files):
+    if not contents.has_vocabulary(files):
         named = [path for _, path in _named_files(checkpoint.config)]
         cause = f"names the tokenizer {some(named)}, which is not there" if named else "holds no tokenizer"
         warn(f"{checkpoint.location} {cause}, so the output has none. Supply one with --tokenizer PATH.")
@@ -158,7 +146,7 @@ def nemo_section(files: Mapping[str, File]) -> dict[str, Any]:
     Where NeMo would give other ids, the section names no tokenizer, so that NeMo stops and does not tokenize wrongly.
     """
     section: dict[str, Any] = dict.fromkeys(("library", "type", "model", "vocab_file", "merge_file"))
-    if not has_vocabulary(files):
+    if not contents.has_vocabulary(files):
         return section
     if obstacle := why_nemo_differs(files):
         warn(
@@ -196,8 +184,8 @@ def why_nemo_differs(files: Mapping[str, File]) -> str | None:
                 is_same = _splitting_rules(read) == _splitting_rules(files)
             if not is_same:
                 return "it would normalize text, or cut it into words, in another way"
-            if SENTENCEPIECE not in files and contents.vocabulary(read).get(END_OF_TEXT) != _GPT2_END_OF_TEXT:
-                return f"it would give {END_OF_TEXT} the id {_GPT2_END_OF_TEXT}, as in GPT-2"
+            if SENTENCEPIECE not in files and contents.vocabulary(read).get(contents.END_OF_TEXT) != _GPT2_END_OF_TEXT:
+                return f"it would give {contents.END_OF_TEXT} the id {_GPT2_END_OF_TEXT}, as in GPT-2"
     except CheckpointError as error:
         return str(error).removesuffix(".")
     return None
@@ -215,7 +203,7 @@ def packed(checkpoint: Checkpoint, given: PathLike | None, ledger: Ledger) -> tu
     """A NeMo config and its artifacts, with each file that the tokenizer section names either packed or unset."""
     config, artifacts = checkpoint.config, dict(checkpoint.artifacts)
     section, named = _section(config), dict(_named_files(config))
-    supplied = {} if given is None else given_files(given)
+    supplied = {} if given is None else contents.given_files(given)
     changes: dict[str, Any] = {}
     if supplied:
         swapped = {field: _name_for(field, path) for field, path in named.items() if _name_for(field, path) in supplied}
@@ -226,7 +214,7 @@ def packed(checkpoint: Checkpoint, given: PathLike | None, ledger: Ledger) -> tu
             about_the_old = [*named, *section.keys() & {"special_tokens", "additional_special_tokens"}]
             changes = dict.fromkeys(about_the_old) | nemo_section(supplied)
         still_named = {_base_name(path) for field, path in named.items() if field not in changes}
-        replaced = {*KNOWN, *map(_base_name, named.values())} - {GENERATION, *still_named}
+        replaced = {*KNOWN, *map(_base_name, named.values())} - {contents.GENERATION, *still_named}
         stale = [name for name in artifacts if _base_name(name) in (*replaced, *supplied)]
         ledger.drop(stale, "replaced by --tokenizer")
         artifacts = {name: file for name, file in artifacts.items() if name not in stale} | supplied
