@@ -91,11 +91,8 @@ class ShardedTensor(ShardedBase):
             )
         if flat is not None:
             elements = math.prod(self.local_shape)
-            if (
-                flat.step not in (None, 1)
-                or None in (flat.start, flat.stop)
-                or not 0 <= flat.start <= flat.stop <= elements
-            ):
+            is_run = flat.step in (None, 1) and None not in (flat.start, flat.stop)
+            if not is_run or not 0 <= flat.start <= flat.stop <= elements:
                 raise CheckpointError(f"{self.key!r}: {flat} is not a range of the shard's {elements} elements.")
         if data is not None and (data.shape != self.data_shape or data.dtype != self.dtype):
             raise CheckpointError(

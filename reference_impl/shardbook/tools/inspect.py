@@ -169,11 +169,8 @@ def _summaries(tensors: Mapping[str, LazyTensor]) -> list[TensorSummary]:
         owner, boxes = first_names.setdefault(id(tensor), name), tensor.boxes
         grid, sharding = _sharding(boxes, tensor.ndim)
         tied_to = None if owner == name else owner
-        summaries.append(
-            TensorSummary(
-                name, dtype_name(tensor.dtype), tensor.shape, tensor.nbytes, len(boxes), grid, sharding, tied_to
-            )
-        )
+        dtype = dtype_name(tensor.dtype)
+        summaries.append(TensorSummary(name, dtype, tensor.shape, tensor.nbytes, len(boxes), grid, sharding, tied_to))
     return summaries
 
 

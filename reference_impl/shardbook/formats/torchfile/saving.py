@@ -81,13 +81,8 @@ class _Pickler(pickle._Pickler):
             return None
         tensor = value.tensor
         if tensor.dtype in _STORAGE_NAMES:
-            return (
-                "storage",
-                Placeholder("torch", _STORAGE_NAMES[tensor.dtype]),
-                value.key,
-                "cpu",
-                math.prod(tensor.shape),
-            )
+            kind = Placeholder("torch", _STORAGE_NAMES[tensor.dtype])
+            return "storage", kind, value.key, "cpu", math.prod(tensor.shape)
         return "storage", Placeholder("torch.storage", "UntypedStorage"), value.key, "cpu", tensor.nbytes
 
     def reducer_override(self, value: Any) -> Any:

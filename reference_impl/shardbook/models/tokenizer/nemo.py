@@ -59,9 +59,8 @@ def files_of(checkpoint: Checkpoint, given: PathLike | None, ledger: Ledger) -> 
     """The checkpoint's tokenizer, or the `given` one, under Hugging Face's names."""
     files = {_base_name(name): file for name, file in checkpoint.artifacts.items() if _base_name(name) in KNOWN}
     if given is not None:
-        files = {name: file for name, file in files.items() if name == contents.GENERATION} | contents.given_files(
-            given
-        )
+        files = {name: file for name, file in files.items() if name == contents.GENERATION}
+        files |= contents.given_files(given)
     else:
         for field, path in _named_files(checkpoint.config):
             if file := _find(checkpoint, field, path, ledger):
@@ -101,9 +100,8 @@ def _tokens_added_in_training(checkpoint: Checkpoint, files: Files, ledger: Ledg
     if not is_old:
         ledger.note("Between two added tokens, NeMo and Megatron drop a leading lone space that transformers keeps.")
     ids |= {token: number for number, token in enumerate(new, len(ids))}
-    return contents.json_files(
-        {ADDED: {token: ids[token] for token in (new if is_old else tokens)}, contents.SPECIAL: roles}
-    )
+    added = {token: ids[token] for token in (new if is_old else tokens)}
+    return contents.json_files({ADDED: added, contents.SPECIAL: roles})
 
 
 def _find(checkpoint: Checkpoint, field: str, path: str, ledger: Ledger) -> File | None:
@@ -112,13 +110,10 @@ def _find(checkpoint: Checkpoint, field: str, path: str, ledger: Ledger) -> File
     same_name = (file for name, file in artifacts.items() if _base_name(name) == _base_name(path))
     if packed := artifacts.get(path.removeprefix("nemo:")) or next(same_name, None):
         return packed
-    if (
-        checkpoint.dialect is not Dialect.LIGHTNING
-        or not isinstance(checkpoint.location, LocalLocation)
-        or "://" in path
-    ):
+    source = checkpoint.location
+    if checkpoint.dialect is not Dialect.LIGHTNING or not isinstance(source, LocalLocation) or "://" in path:
         return None
-    for candidate in (checkpoint.location.path.parent / _base_name(path), path):
+    for candidate in (source.path.parent / _base_name(path), path):
         with contextlib.suppress(CheckpointError, OSError):
             # The path comes from a file. Only a real tokenizer is taken, so it cannot copy out anything else.
             if (location := locate(candidate)).is_file() and _is_tokenizer(_name_for(field, path), location.file()):

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
@@ -152,11 +152,7 @@ def first_damage(location: Location, quick: bool) -> str | None:
 
 
 def _shortfall(
-    location: Location,
-    trainer: Trainer | None,
-    record: Mapping[Any, Any],
-    lacking: list[str] | None,
-    has_optimizer: bool,
+    location: Location, trainer: Trainer | None, record: dict[Any, Any], lacking: list[str] | None, has_optimizer: bool
 ) -> str | None:
     """Why the trainer could not resume from a save: going by its files if they tell, and else by its `record`."""
     if lacking is not None:
