@@ -94,10 +94,7 @@ class Inspection:
         ]
         tables: list[list[Sequence[object]]] = [
             [(count(len(self.tensors), "tensor"), "dtype", "shape", "size", "stored"), *self._tensor_rows()],
-            [
-                (count(len(self.objects), "object"), "shards"),
-                *_folded({n: (str(c),) for n, c in self.objects.items()}),
-            ],
+            [(count(len(self.objects), "object"), "shards"), *_folded({n: (str(c),) for n, c in self.objects.items()})],
             [
                 (count(len(self.artifacts), "artifact"), "size"),
                 *((n, format_size(c)) for n, c in self.artifacts.items()),
@@ -172,11 +169,8 @@ def _summaries(tensors: Mapping[str, LazyTensor]) -> list[TensorSummary]:
         owner, boxes = first_names.setdefault(id(tensor), name), tensor.boxes
         grid, sharding = _sharding(boxes, tensor.ndim)
         tied_to = None if owner == name else owner
-        summaries.append(
-            TensorSummary(
-                name, dtype_name(tensor.dtype), tensor.shape, tensor.nbytes, len(boxes), grid, sharding, tied_to
-            )
-        )
+        dtype = dtype_name(tensor.dtype)
+        summaries.append(TensorSummary(name, dtype, tensor.shape, tensor.nbytes, len(boxes), grid, sharding, tied_to))
     return summaries
 
 

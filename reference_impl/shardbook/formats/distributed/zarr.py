@@ -17,17 +17,14 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
-from shardbook.formats.destination import Destination
 from shardbook.formats.distributed.folder import (
     COMMON,
     MARKER,
-    SHARED_PATTERNS,
-    SHARED_TRAITS,
     Piece,
     Shards,
+    backend_format,
     chunk_boxes,
     fill_shared,
-    own_marker,
     recorded_backend,
     without_marker,
 )
@@ -79,14 +76,9 @@ class _Array(NamedTuple):
         )
 
     def encode(self) -> bytes:
-        fields = {
-            "zarr_format": 2,
-            "shape": self.shape,
-            "chunks": self.chunk,
-            "dtype": _CODES[self.dtype],
-            "order": "C",
-        }
-        return json.dumps(fields | dict.fromkeys(("compressor", "filters", "fill_value")), indent=4).encode()
+        fields = {"zarr_format": 2, "shape": self.shape, "chunks": self.chunk, "dtype": _CODES[self.dtype]}
+        plain = {"order": "C", "compressor": None, "filters": None, "fill_value": None}
+        return json.dumps(fields | plain, indent=4).encode()
 
 
 def detect(location: Location) -> Found:
@@ -113,7 +105,6 @@ def _key_folders(folder: Location) -> list[Location]:
 
 
 def _array_files(folder: Location) -> Iterator[str]:
-    yield from own_marker(folder)
     chunks = r"\.zarray|[\d.]+"
     for key in _key_folders(folder):
         for holder in (key, folder / f"{key.name}{LOCKS}"):
@@ -212,10 +203,6 @@ def object_files(folder: Location, listing: Mapping[str, list[str]] | None = Non
     return {name.removesuffix(".pt"): saved_object((folder / name).file()) for name in names}
 
 
-def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
-    destination.write_folder(lambda output: fill(checkpoint, output, options), MARKER)
-
-
 def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
     """Write `checkpoint` into `output`. Collective."""
     pieces = []
@@ -301,14 +288,4 @@ def _join_digests(parts_by_rank: list[list[tuple[str, int, Digest]]]) -> list[di
     return [digests, *[{}] * (len(parts_by_rank) - 1)]
 
 
-FORMAT = Format(
-    "zarr",
-    detect,
-    read,
-    write,
-    marker=MARKER,
-    owns=SHARED_PATTERNS,
-    also_owns=_array_files,
-    pieces=(r"common\.pt",),
-    **SHARED_TRAITS,
-)
+FORMAT = backend_format(Format("zarr", detect, read, also_owns=_array_files), fill)
