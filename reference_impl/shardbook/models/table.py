@@ -37,11 +37,12 @@ class Field:
 class Weight:
     """A Megatron weight, and the Hugging Face weights that it is made of.
 
-    Names may hold ``{layer}``, ``{expert}`` and ``{mtp}``, which counts the layers after the decoder's from 0.
-    A row that states no `shape` takes its shape, split and fusion from the usual Megatron part of that name.
+    Names may hold ``{layer}`` and ``{expert}``. The extra layers of multi-token prediction come after the decoder's,
+    and ``{mtp}`` numbers them from 0. For the weights that most GPTs have, such as ``linear_qkv.weight``, the shape,
+    the split and the fusion are known from the name, so a row may leave them out.
 
     Args:
-        megatron: Megatron Core's name for it, under either layer spec.
+        megatron: Megatron Core's name for it, with or without Transformer Engine.
         hf: One name; or gate and up, for ``linear_fc1``; or query, key and value, for ``linear_qkv``. One name for
             ``linear_qkv`` is a weight with all queries, then all keys, then all values.
         transposed: Whether Hugging Face stores ``[in, out]``, where Megatron stores ``[out, in]``.
@@ -122,6 +123,7 @@ class Family:
         buffers: For tensors that are not weights, a regular expression for the name, and what they are.
         as_saved: A function that gives a state dict the names that ``save_pretrained`` would, if they differ.
         harmless: Fields of config.json that do not change what the model computes. Unknown fields are reported.
+        token_ids: The bos, eos and pad ids that transformers assumes when config.json has none.
         copies: For weights that some files repeat, a regular expression for the copy's name, and the original's name.
         optional: Settings whose weights transformers does not save, so that a config may promise them in vain.
         refusals: A function of the settings that names those for which Megatron and transformers disagree.
@@ -138,6 +140,7 @@ class Family:
     as_saved: Callable[[dict[str, LazyTensor]], dict[str, LazyTensor]] = dict
     _: KW_ONLY
     harmless: Sequence[str] = ()
+    token_ids: tuple[int | None, int | None, int | None] = (None, None, None)
     copies: Mapping[str, str] = field(default_factory=dict)
     optional: Sequence[str] = ()
     refusals: Callable[[Settings], Iterable[str]] = lambda settings: ()

@@ -21,7 +21,7 @@ class Encoder(Protocol):
     def carry(self, source: Checkpoint, request: Request) -> Checkpoint: ...
 
 
-ENCODERS: dict[Dialect, Encoder] = {
+ENCODERS: dict[Dialect | None, Encoder] = {
     Dialect.HF: hf,
     Dialect.MEGATRON: megatron,
     Dialect.NEMO: nemo,

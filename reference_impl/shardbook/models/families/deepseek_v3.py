@@ -154,6 +154,7 @@ DEEPSEEK_V3 = Family(
     buffers=LLAMA.buffers,
     as_saved=separate_experts,
     harmless=("head_dim", "qk_head_dim", "ep_size", "aux_loss_alpha", "seq_aux"),
+    token_ids=(0, 1, None),
     copies={
         r"layers\.\d+\.embed_tokens\.weight$": "model.embed_tokens.weight",
         r"layers\.\d+\.shared_head\.head\.weight$": "lm_head.weight",

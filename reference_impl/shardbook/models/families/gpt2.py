@@ -45,6 +45,7 @@ GPT2 = Family(
         ),
     ],
     buffers={r"\.attn\.(masked_)?bias$": "the causal mask, which the model computes"},
+    token_ids=(50256, 50256, None),
     harmless=(
         *("attn_pdrop", "embd_pdrop", "resid_pdrop", "n_ctx", "reorder_and_upcast_attn"),
         *(f"summary_{each}" for each in ("activation", "first_dropout", "proj_to_labels", "type", "use_proj")),

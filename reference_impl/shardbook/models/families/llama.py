@@ -10,18 +10,20 @@ FC1, FC2 = f"{LAYER}mlp.linear_fc1.", f"{LAYER}mlp.linear_fc2."
 _ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "openai-geglu"}
 
 
-def llama_fields(*, groups: int | None, positions: int, epsilon: float, theta: float) -> list[Field]:
+def llama_fields(
+    *, groups: int | None, positions: int, epsilon: float, theta: float, head: int | None = None, tied: bool = False
+) -> list[Field]:
     """The fields of a Llama-like config. transformers has other defaults for each family."""
     return [
         Field("num_hidden_layers", "num_layers"),
         Field("hidden_size", "hidden_size"),
         Field("intermediate_size", "ffn_hidden_size"),
         Field("num_attention_heads", "num_attention_heads"),
-        Field("head_dim", "kv_channels"),
+        Field("head_dim", "kv_channels", head),
         Field("vocab_size", "vocab_size"),
         Field("hidden_act", "activation", "silu", values=_ACTIVATIONS),
         Field("rope_scaling", "rope_scaling"),
-        Field("tie_word_embeddings", "share_embeddings_and_output_weights", False),
+        Field("tie_word_embeddings", "share_embeddings_and_output_weights", tied),
         Field("initializer_range", "init_method_std", 0.02),
         Field("partial_rotary_factor", None, 1.0),
         Field("num_key_value_heads", "num_query_groups", groups),
@@ -71,6 +73,7 @@ LLAMA = Family(
         Weight(f"{FC2}bias", f"{HF}mlp.down_proj.bias", only_if="add_bias_linear"),
     ],
     buffers={r"rotary_emb\.inv_freq$": "RoPE frequencies, which the model computes"},
+    token_ids=(1, 2, None),
 )
 
 MISTRAL = replace(
@@ -98,4 +101,5 @@ QWEN2 = replace(
     ],
     weights=[*_WITHOUT_BIASES, _qkv("bias")],
     harmless=("sliding_window", "max_window_layers", "layer_types"),  # they count only with use_sliding_window
+    token_ids=(None, None, None),
 )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardbook.errors import CheckpointError, warn
+from shardbook.models.hf_config import find_family
 from shardbook.models.ledger import Ledger
 from shardbook.models.tokenizer import contents, pipelines
 from shardbook.models.tokenizer.contents import FAST, MERGES, SENTENCEPIECE, SETTINGS, VOCAB, WORDS, Files
@@ -11,13 +12,12 @@ from shardbook.storage.location import File, MemoryFile
 
 _CLASSES = {VOCAB: "GPT2Tokenizer", WORDS: "BertTokenizer"}
 _ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-#: The values that transformers assumes for those fields when a config lacks them, by model type.
+#: The values that transformers assumes for those fields when a config lacks them, for model types with no table.
 ASSUMED_IDS: dict[str, tuple[int | None, int | None, int | None]] = {
-    **dict.fromkeys(("llama", "mistral", "mixtral", "deepseek_v2", "granite", "phi"), (1, 2, None)),
-    **dict.fromkeys(("gpt2", "gptj", "gpt_bigcode", "starcoder2"), (50256, 50256, None)),
+    **dict.fromkeys(("granite", "phi"), (1, 2, None)),
+    **dict.fromkeys(("gptj", "gpt_bigcode", "starcoder2"), (50256, 50256, None)),
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), (2, 1, 0)),
     **dict.fromkeys(("olmo", "olmo2"), (None, 50279, 1)),
-    "deepseek_v3": (0, 1, None),
     "falcon": (11, 11, None),
     "gpt_neox": (0, 2, None),
     "nemotron": (2, 3, None),
@@ -71,7 +71,8 @@ def with_valid_token_ids(config: Mapping[str, Any], files: Mapping[str, File], l
         return isinstance(number, int) and 0 <= number < size
 
     known = {field: number for field, number in _special_ids(files, _ID_FIELDS).items() if is_inside(number)}
-    assumptions = ASSUMED_IDS.get(str(config.get("model_type")), (None, None, None))
+    family = find_family(config)
+    assumptions = ASSUMED_IDS.get(str(config.get("model_type")), family.token_ids if family else (None, None, None))
     for field, assumed in zip(_ID_FIELDS, assumptions, strict=True):
         if field in config:
             stated = config[field] if isinstance(config[field], list) else [config[field]]

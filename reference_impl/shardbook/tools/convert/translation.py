@@ -28,7 +28,7 @@ Config = PathLike | Mapping[str, Any] | None
 
 def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoint:
     """The checkpoint to hand to the writer of `target`."""
-    encoder = ENCODERS[target.dialect] if target.dialect else None
+    encoder = ENCODERS.get(target.dialect)
     if request.dtype or _needs_real_values(source, target, request):
         source = real_values(source, request)
     needs_model = encoder is not None and encoder.needs_model(source, request)
@@ -38,12 +38,12 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
     if source.has_unread_optimizer:
         request.ledger.drop(["optimizer"], "optimizer state in per-rank files, which does not name its weights")
 
-    if encoder is None:
-        return _what_fits(source, target, request.ledger)
-    if not needs_model:
-        return encoder.carry(source, request)
-    source = weights_only(source, encoder.NOUN, request.ledger, keep_extra_state=is_gpt(source.tensors))
-    return encoder.encode(decode(source, request), source, request)
+    if encoder and needs_model:  # the names must change
+        source = weights_only(source, encoder.NOUN, request.ledger, keep_extra_state=is_gpt(source.tensors))
+        source = encoder.encode(decode(source, request), source, request)
+    elif encoder:  # the names already suit the target, or nothing better is known
+        source = encoder.carry(source, request)
+    return _what_fits(source, target, request.ledger)
 
 
 def _needs_real_values(source: Checkpoint, target: Format, request: Request) -> bool:
@@ -54,7 +54,7 @@ def _needs_real_values(source: Checkpoint, target: Format, request: Request) -> 
 
 
 def _what_fits(source: Checkpoint, target: Format, ledger: Ledger) -> Checkpoint:
-    """For a format with no dialect, the source under its own names, less what the format cannot hold."""
+    """The checkpoint less what the format cannot hold."""
     only = "all but the tensors" if not target.holds & ~Holds.CODES else "state or settings"
     reason = f"{only}, since {target.name} holds nothing else"
     if Holds.STATE not in target.holds:
