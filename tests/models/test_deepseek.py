@@ -85,6 +85,13 @@ def test_variants_return_unchanged(fields, tmp_path):
 
 
 @needs_transformers
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_shared_expert_of_no_width_is_none(tmp_path):
+    source = save_model(tmp_path / "hf", "deepseek_v3", **DEEPSEEK_SIZES, n_shared_experts=0)
+    assert len(convert(source, tmp_path / "there", to="torch_dist").dropped["empty tensors"]) == 9
+
+
+@needs_transformers
 def test_a_state_dict_with_fused_experts_is_taken_apart(tmp_path):
     source = save_model(tmp_path / "hf", "deepseek_v3", **DEEPSEEK_SIZES)
     torch.save(load_model(source).state_dict(), tmp_path / "state.pt")
@@ -127,7 +134,8 @@ def test_the_routers_bias_keeps_its_precision(tmp_path):
         ({"norm_topk_prob": False}, "norm_topk_prob=False"),
         ({"rope_interleave": False}, "rope_interleave=False"),
         ({"scoring_func": "softmax"}, "scoring_func='softmax'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "agree only on YaRN"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "agree only on plain YaRN"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0, "attention_factor": 2.0}}, "agree only on plain YaRN"),
         ({"first_k_dense_replace": 0}, "it lacks model.layers.0.mlp.gate.weight"),
         (
             {"kv_lora_rank": 8},

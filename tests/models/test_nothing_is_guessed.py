@@ -180,6 +180,7 @@ def test_bridges_run_config_outranks_the_config_and_travels(tmp_path):
         ({"vocab_size": 46, "tokenizer_type": "NullTokenizer"}, 40, 47),
         ({"vocab_size": 46, "tokenizer_type": "NullTokenizer", "null_tokenizer_eod_id": None}, 40, 46),
         ({"vocab_size": None}, 40, 50),
+        ({"vocab_size": 10, "tokenizer_type": "HuggingFaceTokenizer"}, 40, 50),
         ({"vocab_size": None}, None, 50),
     ],
 )
@@ -258,14 +259,78 @@ def test_wrappers_are_stripped_wherever_they_stand(model_type, wrap, tmp_path):
     assert_same_logits(tmp_path / "out", source)
 
 
-def test_a_folder_saved_from_a_compiled_model_is_found_wrong_and_mended(llama, tmp_path):
-    shutil.copytree(llama, saved := tmp_path / "saved")
-    save_file(
-        {f"_orig_mod.{k}": v for k, v in load_file(llama / "model.safetensors").items()}, saved / "model.safetensors"
-    )
-    assert "_orig_mod" in shardbook.verify(saved).errors[0]
+@pytest.mark.parametrize("model_type", ["llama", "stablelm"])
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "model.module.", "pretrained_model."])
+def test_a_folder_saved_from_a_wrapper_is_found_wrong_and_mended(model_type, prefix, tmp_path):
+    source = save_model(tmp_path / "hf", model_type)
+    assert shardbook.verify(source).ok and not shardbook.verify(source).warnings
+    weights = load_file(source / "model.safetensors")
+    shutil.copytree(source, saved := tmp_path / "saved")
+    save_file({prefix + name: each for name, each in weights.items()}, saved / "model.safetensors")
+    assert "those of a wrapper" in shardbook.verify(saved).errors[0]
     assert convert(saved, tmp_path / "out", to="hf").notes == []
+    assert_same_logits(tmp_path / "out", source)
+    del weights["model.layers.1.mlp.up_proj.weight"]
+    save_file(weights, saved / "model.safetensors")
+    assert "it lacks model.layers.1.mlp.up_proj.weight" in shardbook.verify(saved).errors[0]
+
+
+def test_names_without_the_base_models_prefix_are_right_too(tmp_path):
+    source = save_model(tmp_path / "hf", "stablelm", tie_word_embeddings=True)
+    weights = load_file(source / "model.safetensors")
+    save_file({name.removeprefix("model."): each for name, each in weights.items()}, source / "model.safetensors")
+    load_model(source)
+    assert shardbook.verify(source).ok and convert(source, tmp_path / "out", to="hf").notes == []
+
+
+def test_a_config_that_names_a_base_model_keeps_the_head(llama, tmp_path):
+    state = load_model(llama).state_dict()
+    torch.save({f"_orig_mod.module.{name}": each for name, each in state.items()}, tmp_path / "state.pt")
+    edit_config(llama, architectures=["LlamaModel"])
+    convert(tmp_path / "state.pt", tmp_path / "out", to="hf", config=llama)
     assert_same_logits(tmp_path / "out", llama)
+
+
+def test_every_tied_copy_is_averaged(tmp_path):
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = BertForMaskedLM(BertConfig(vocab_size=16, **sizes))
+    model.save_pretrained(tmp_path / "hf")
+    torch.save({f"module.{name}": each * 3 for name, each in model.state_dict().items()}, tmp_path / "state.pt")
+    shardbook.average([tmp_path / "hf", tmp_path / "state.pt"], tmp_path / "mean", to="safetensors")
+    expected = {f"module.{name}": each * 2 for name, each in model.state_dict().items()}
+    torch.testing.assert_close(load_file(tmp_path / "mean"), expected)
+
+
+@pytest.mark.parametrize("to", ["hf", "nemo", "torch_dist"])
+def test_a_config_that_replaces_the_one_carried_is_reported(llama, to, tmp_path):
+    convert(llama, tmp_path / "megatron", to="torch_dist")
+    edit_config(llama, rms_norm_eps=0.5)
+    assert convert(tmp_path / "megatron", tmp_path / "out", to=to, config=llama).changed == {
+        "rms_norm_eps": (1e-6, 0.5)
+    }
+
+
+def test_rope_scaling_added_by_hand_to_a_newer_config_counts(llama, tmp_path):
+    edit_config(llama, rope_parameters={"rope_type": "default"}, rope_scaling={"rope_type": "linear", "factor": 2.0})
+    convert(llama, tmp_path / "out.nemo", to="nemo")
+    assert shardbook.open(tmp_path / "out.nemo").config["seq_len_interpolation_factor"] == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "scaling"),
+    [
+        ({"use_rope_scaling": "True"}, "llama3"),
+        ({"use_rope_scaling": 1}, "llama3"),
+        ({"use_rope_scaling": "false", "apply_layernorm_1p": "false"}, None),
+        ({"moe_router_load_balancing_type": "sinkhorn", "num_experts": 0, "no_rope_freq": [0] * 4}, None),
+        ({"window_size": (-1, -1), "window_attn_skip_freq": 2}, None),
+    ],
+)
+def test_flags_mean_the_same_however_they_are_typed(llama, flags, scaling, tmp_path):
+    assert convert(save_run(llama, tmp_path / "run", **flags), tmp_path / "out", to="hf").notes == []
+    assert (config_of(tmp_path / "out")["rope_scaling"] or {}).get("rope_type") == scaling
 
 
 def test_a_model_with_no_table_gets_exactly_the_weights_of_its_class(tmp_path):
@@ -277,12 +342,15 @@ def test_a_model_with_no_table_gets_exactly_the_weights_of_its_class(tmp_path):
         return convert(tmp_path / "in.safetensors", tmp_path / "out", to="hf", config=source, overwrite=True)
 
     report = converted(weights | {"v_head.weight": torch.ones(2)})
-    assert report.dropped["tensors that StableLmForCausalLM does not have"] == ["v_head.weight"]
+    assert report.dropped["tensors that are no part of the model that the config describes"] == ["v_head.weight"]
     assert not shardbook.diff(tmp_path / "in.safetensors", source).equal
     with pytest.raises(CheckpointError, match="it lacks model.norm.bias"):
         converted({name: each for name, each in weights.items() if name != "model.norm.bias"})
     with pytest.raises(CheckpointError, match=r"model.norm.bias has the shape \(3,\)"):
         converted(weights | {"model.norm.bias": torch.ones(3)})
+    with pytest.raises(CheckpointError, match="it also has model.layers.0.mlp.up_proj.scale_weight"):
+        converted(weights | {"model.layers.0.mlp.up_proj.scale_weight": torch.ones(1)})
+    assert converted({f"{copy}.{name}": each for copy in ("model", "ema") for name, each in weights.items()}).dropped
     with pytest.raises(CheckpointError, match=r"more than once, under ema\., net\."):
         converted({f"{copy}.{name}": each for copy in ("net", "ema") for name, each in weights.items()})
 

@@ -46,7 +46,8 @@ def dtype_fields(config: Config, dtype: torch.dtype) -> dict[str, str]:
 def with_defaults(config: Config, family: Family | None = None) -> dict[str, Any]:
     """A config with every field of its family's table present, and RoPE spelled as before transformers 5."""
     config = dict(config)
-    rope = config.pop("rope_parameters", None) or config.get("rope_scaling")
+    newer = config.pop("rope_parameters", None)
+    rope = config.get("rope_scaling") or newer  # as in transformers 5
     if rope:
         if not isinstance(rope, Mapping):
             raise CheckpointError(f"Expected a mapping for the RoPE settings of the config, found {rope!r}.")

@@ -6,7 +6,7 @@ A family's table says what those names are. For other architectures transformers
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -25,12 +25,9 @@ from shardbook.models.transformers_classes import Expected, expected_weights
 from shardbook.models.weights import placed_rows, require_names, require_shape, to_megatron
 from shardbook.tensors import LazyTensor, in_memory
 
-#: What DDP, torch.compile, activation checkpointing, FSDP and Lightning put into the names of the modules they wrap.
-_WRAPPERS = re.compile(r"^(module\.)+|\b_(orig_mod|(checkpoint|fsdp|offload)_wrapped_module|(fpw|forward)_module)\.")
-
-
-def has_wrappers(names: Iterable[str]) -> bool:
-    return any(map(_WRAPPERS.search, names))
+#: What torch.compile, activation checkpointing, FSDP and Lightning put into the names of the modules that they wrap.
+_WRAPPERS = re.compile(r"\b_(orig_mod|(checkpoint|fsdp|offload)_wrapped_module|(fpw|forward)_module)\.")
+_DDP = re.compile(r"\bmodule\.")
 
 
 def with_common_tensors(source: Checkpoint) -> Checkpoint:
@@ -50,70 +47,117 @@ def with_common_tensors(source: Checkpoint) -> Checkpoint:
     return replace(source, tensors={**found, **source.tensors}, common=common)
 
 
-def checked(source: Checkpoint, ledger: Ledger, drop_surplus: bool) -> Checkpoint:
-    """The checkpoint under the right names. It is refused if its weights do not fit its config."""
-    family, is_quantized = find_family(source.config), bool(quantized_names(source))
-    if family and (is_quantized or source.config.get("architectures") in (None, [family.architecture])):
-        source, settings = by_table(source, family, ledger), None
+def checked(source: Checkpoint, ledger: Ledger) -> tuple[Checkpoint, Tensors]:
+    """The model under the right names, and the tensors that were saved beside it, such as a value head or an EMA copy.
+
+    It is refused if its weights do not fit its config.
+    """
+    family, settings = find_family(source.config), None
+    if quantized_names(source):
+        ledger.note("The names of a quantized model are not checked against its config.")
+        return by_table(source, family, ledger) if family else _renamed(source, ""), {}
+    if family and source.config.get("architectures") in (None, [family.architecture]):
+        source = by_table(source, family, ledger)
         with contextlib.suppress(CheckpointError):  # a setting that Megatron lacks is no obstacle here
             settings = settings_of(source.config)
-        if settings and not is_quantized:
-            to_megatron(family, settings, source.tensors)
-            return source
-    source = replace(source, tensors=_renamed(source.tensors, ""))
-    if not is_quantized and (result := _by_transformers(source, ledger, drop_surplus)):
-        return result
+    if family and settings:
+        source, beside = _apart(source, (name for row in family.weights for name in row.hf_names))
+        to_megatron(family, settings, source.tensors)
+        return source, beside
+    if found := _best_class(source):
+        return _by_class(source, *found, ledger)
     ledger.note("Neither a table nor transformers describes this model, so its names were kept and not checked.")
-    return by_table(source, family, ledger) if family else source
+    return _renamed(source, "module." * all(name.startswith("module.") for name in source.tensors)), {}
 
 
-def _renamed(tensors: Mapping[str, LazyTensor], old: str, new: str = "") -> Tensors:
-    """Without wrappers, and with the prefix `new` in place of `old`."""
-    plain = ((_WRAPPERS.sub("", name), tensor) for name, tensor in tensors.items())
-    named = {new + name.removeprefix(old) if name.startswith(old) else name: tensor for name, tensor in plain}
-    if len(named) != len(tensors):
+def is_wrapped(source: Checkpoint) -> bool:
+    """Whether the names include those of a module around the model, so that transformers would not find the weights."""
+    if any(map(_WRAPPERS.search, source.tensors)):
+        return True
+    with contextlib.suppress(CheckpointError):
+        if family := find_family(source.config):
+            embedding = family.hf_name(EMBEDDING)
+            inner = embedding.partition(".")[2]
+            stored = [name for name in source.tensors if f".{name}".endswith(f".{inner}")]
+            return bool(stored) and {embedding, inner}.isdisjoint(stored)
+        if found := _best_class(source):
+            return found[1] not in ("", found[0].base_prefix) or _has_ddp(source, found[0].shapes)
+    return False
+
+
+def _has_ddp(source: Checkpoint, expected: Iterable[str]) -> bool:
+    """DistributedDataParallel adds ``module.``, which a few models also have in names of their own."""
+    return any(map(_DDP.search, source.tensors)) and not any(map(_DDP.search, expected))
+
+
+def _renamed(source: Checkpoint, old: str, new: str = "", expected: Iterable[str] = ("module.",)) -> Checkpoint:
+    """Without the names of wrappers, and with the prefix `new` in place of `old`."""
+    has_ddp, named = _has_ddp(source, expected), {}
+    for name, tensor in source.tensors.items():
+        name = _WRAPPERS.sub("", _DDP.sub("", name) if has_ddp else name)
+        named[new + name.removeprefix(old) if name.startswith(old) else name] = tensor
+    if len(named) != len(source.tensors):
         raise CheckpointError(f"Some weights are stored both with and without {old or 'a wrapper'} in their names.")
-    return named
+    return replace(source, tensors=named)
+
+
+def _the_model(prefixes: list[str]) -> str:
+    """Of the prefixes under which the whole model is stored, the one that transformers itself would load."""
+    for usual in ("", "model.", *prefixes[:1] * (len(prefixes) == 1)):
+        if usual in prefixes:
+            return usual
+    raise CheckpointError(f"The checkpoint holds the model more than once, under {some(sorted(prefixes))}.")
+
+
+def _apart(source: Checkpoint, expected: Iterable[str]) -> tuple[Checkpoint, Tensors]:
+    """Set aside what lies outside all of the model's own modules."""
+    own = {name.partition(".")[0] for name in expected}
+    beside = {name: each for name, each in source.tensors.items() if name.partition(".")[0] not in own}
+    return replace(source, tensors={name: each for name, each in source.tensors.items() if name not in beside}), beside
 
 
 def by_table(source: Checkpoint, family: Family, ledger: Ledger) -> Checkpoint:
     """Under the names of the family's class, with no buffers and no copies."""
     embedding, head = family.hf_name(EMBEDDING), family.hf_name(OUTPUT)
     base, _, inner = embedding.partition(".")
-    tensors = _renamed(source.tensors, "")
-    stored = next((name for name in tensors if f".{name}".endswith(f".{inner}")), embedding)
-    if stored.endswith(embedding):  # perhaps inside another module, such as a Lightning module
-        tensors = _renamed(tensors, stored.removesuffix(embedding))
-    else:  # saved from the base model, which has no head
-        own_head = {name: tensors.pop(name) for name in [head] if name in tensors}
-        tensors = _renamed(tensors, stored.removesuffix(inner), f"{base}.") | own_head
-    tensors = family.as_saved(tensors)
+    source = _renamed(source, "", expected=[name for row in family.weights for name in row.hf_names])
+    if prefixes := [name.removesuffix(embedding) for name in source.tensors if f".{name}".endswith(f".{embedding}")]:
+        source = _renamed(source, _the_model(prefixes))
+    elif prefixes := [name.removesuffix(inner) for name in source.tensors if f".{name}".endswith(f".{inner}")]:
+        source = _renamed(source, min(prefixes, key=len), f"{base}.")  # saved from the base model, which has no head
+        source = _renamed(source, f"{base}.{head}", head)
+    tensors = family.as_saved(dict(source.tensors))
     for pattern, reason in family.buffers.items():
         tensors = ledger.without(tensors, pattern, reason)
-    source = replace(source, tensors=tensors)
+    ledger.drop((name for name, each in tensors.items() if not each.numel), "empty tensors")
+    source = replace(source, tensors={name: each for name, each in tensors.items() if each.numel})
     if with_defaults(source.config).get("tie_word_embeddings"):
         source = _tied(source, embedding, head, ledger)
-    tensors = dict(source.tensors)
     for pattern, original in family.copies.items():
-        for name in [name for name in tensors if re.search(pattern, name)]:
-            if same_values(tensors[name], tensors.get(original) or tensors.get(embedding) or tensors[name]):
-                tensors = ledger.without(tensors, f"^{re.escape(name)}$", f"a copy of {original}")
-    return _without_unkept_promises(replace(source, tensors=tensors), family, ledger)
+        original = original if original in source.tensors else embedding  # the head may be tied
+        for name in filter(re.compile(pattern).search, source.tensors if original in source.tensors else ()):
+            source = _without_copy(source, name, original, f"a copy of {original}", ledger) or source
+    return _without_unkept_promises(source, family, ledger)
+
+
+def _without_copy(source: Checkpoint, name: str, original: str, reason: str, ledger: Ledger) -> Checkpoint | None:
+    """The checkpoint less the tensor `name`, or None if that is no copy of `original`."""
+    if not same_values(source.tensors[name], source.tensors[original]):
+        return None
+    ledger.originals[source.tensors[name]] = original
+    return replace(source, tensors=ledger.without(source.tensors, f"^{re.escape(name)}$", reason))
 
 
 def _tied(source: Checkpoint, embedding: str, head: str, ledger: Ledger) -> Checkpoint:
     """Keep one of two tied weights. If they differ, they are not tied."""
-    tensors = dict(source.tensors)
-    if head not in tensors:
+    if head not in source.tensors:
         return source
-    if embedding not in tensors:
-        tensors[embedding] = tensors.pop(head)
-    elif same_values(tensors[head], tensors[embedding]):
-        tensors = ledger.without(tensors, f"^{re.escape(head)}$", TIED_COPY_DROPPED)
-    else:
-        ledger.note(UNTIED)
-        return replace(source, config=ledger.update(source.config, {"tie_word_embeddings": False}))
-    return replace(source, tensors=tensors)
+    if embedding not in source.tensors:
+        return _renamed(source, head, embedding)
+    if result := _without_copy(source, head, embedding, TIED_COPY_DROPPED, ledger):
+        return result
+    ledger.note(UNTIED)
+    return replace(source, config=ledger.update(source.config, {"tie_word_embeddings": False}))
 
 
 def _without_unkept_promises(source: Checkpoint, family: Family, ledger: Ledger) -> Checkpoint:
@@ -128,34 +172,39 @@ def _without_unkept_promises(source: Checkpoint, family: Family, ledger: Ledger)
     return source
 
 
-def _by_transformers(source: Checkpoint, ledger: Ledger, drop_surplus: bool) -> Checkpoint | None:
-    """The checkpoint with exactly the weights of the class that its config names, or None if that cannot be built."""
-    choices = [(each, *_best_prefix(source.tensors, each)) for each in expected_weights(source.config)]
-    if not choices:
+def _best_class(source: Checkpoint) -> tuple[Expected, str] | None:
+    """Of the sets of names that transformers would load, the one that fits best, and what stands in front of them."""
+    best: tuple[float, Expected, list[str]] | None = None
+    for expected in expected_weights(source.config):
+        names = _renamed(source, "", expected=expected.shapes).tensors
+        needed = [name for name in expected.shapes if not expected.may_lack(name)]
+        prefixes = {"", *(name.removesuffix(needed[-1]) for name in names if name.endswith(f".{needed[-1]}"))}
+        shares = {prefix: sum(prefix + name in names for name in needed) / len(needed) for prefix in prefixes}
+        if best is None or max(shares.values()) > best[0]:
+            most = max(shares.values())
+            best = most, expected, [prefix for prefix in shares if shares[prefix] == most]
+    if best is None or (best[0] < 1 and "auto_map" in source.config):  # its own code may use other names
         return None
-    expected, prefix, share = max(choices, key=lambda choice: choice[2])
-    if share < 1 and "auto_map" in source.config:
-        return None  # its own code may name the weights differently
-    if expected.base_prefix is not None and share == 1:  # the config does not say which head it has
-        ledger.note("The config names no class in `architectures`, so only the weights below the head were checked.")
-        return replace(source, tensors=_renamed(source.tensors, prefix.removesuffix(expected.base_prefix)))
-    source = replace(source, tensors=_renamed(source.tensors, prefix))
+    return best[1], _the_model(best[2])
+
+
+def _by_class(source: Checkpoint, expected: Expected, prefix: str, ledger: Ledger) -> tuple[Checkpoint, Tensors]:
+    """As `checked`, by what transformers says of one of its classes."""
+    source = _renamed(source, "", expected=expected.shapes)
+    if expected.base_prefix:  # the config does not say which head the model has, so whatever head there is stays
+        below = [prefix + name for name in expected.shapes if not expected.may_lack(name)]
+        require_names(expected.model, below, source.tensors.keys() & set(below))
+        ledger.note("The config names no class with a head, so only the weights below the head were checked.")
+        return _renamed(source, prefix.removesuffix(expected.base_prefix)), {}
+    source = _renamed(source, prefix)
     for head, embedding in expected.tied.items():
         source = _tied(source, embedding, head, ledger)
-    tensors = {name: tensor for name, tensor in source.tensors.items() if name in expected.shapes}
-    needed = [name for name in expected.shapes if name in tensors or name not in expected.tied]
+    source, beside = _apart(source, expected.shapes)
+    ignored = {name for name in source.tensors.keys() - expected.shapes.keys() if re.search(expected.ignored, name)}
+    ledger.drop(sorted(ignored), "tensors that transformers computes or does not use")
+    tensors = {name: each for name, each in source.tensors.items() if name not in ignored}
+    needed = [name for name in expected.shapes if name in tensors or not expected.may_lack(name)]
     require_names(expected.model, needed, tensors)
     for name, tensor in tensors.items():
         require_shape(name, tensor, expected.shapes[name])
-    ledger.drop(sorted(source.tensors.keys() - tensors.keys()), f"tensors that {expected.model} does not have")
-    return replace(source, tensors=tensors) if drop_surplus else source
-
-
-def _best_prefix(tensors: Mapping[str, LazyTensor], expected: Expected) -> tuple[str, float]:
-    """What stands in front of the expected names, and the share of them that it accounts for."""
-    needed = [name for name in expected.shapes if name not in expected.tied]
-    prefixes = {"", *(name.removesuffix(needed[-1]) for name in tensors if name.endswith(f".{needed[-1]}"))}
-    shares = {prefix: sum(prefix + name in tensors for name in needed) / len(needed) for prefix in sorted(prefixes)}
-    if len(whole := [prefix for prefix in shares if shares[prefix] == 1]) > 1 and "" not in whole:
-        raise CheckpointError(f"The checkpoint holds the model more than once, under {some(whole)}.")
-    return max(shares.items(), key=lambda each: each[1])
+    return replace(source, tensors=tensors), beside

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardbook.errors import CheckpointError, some
-from shardbook.tensors import LazyTensor, concatenate, stack
+from shardbook.tensors import LazyTensor, bytes_of, concatenate, stack
 
 Tensors = dict[str, LazyTensor]
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -95,7 +95,8 @@ def same_values(first: LazyTensor, second: LazyTensor) -> bool:
     """Whether two tensors are equal. It reads both, up to the first difference."""
     if first is second or first.shape != second.shape:
         return first is second
-    return all(torch.equal(block, second.read_box(box).to(first.dtype)) for box, block in first.blocks())
+    pairs = ((block, second.read_box(box).to(first.dtype)) for box, block in first.blocks())
+    return all(torch.equal(a, b) or bytes_of(a) == bytes_of(b) for a, b in pairs)  # NaN equals nothing
 
 
 def _numbered(name: str, index: Iterable[int]) -> str:

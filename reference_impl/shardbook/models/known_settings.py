@@ -40,7 +40,8 @@ def _is_neutral(value: Any, neutral: list[Any]) -> bool:
 
 
 def _set_in(record: Record, neutral: Mapping[str, list[Any]]) -> list[str]:
-    fields = record.fields.items()
+    has_experts = record.fields.get("num_moe_experts") or record.fields.get("num_experts")
+    fields = [each for each in record.fields.items() if has_experts or not str(each[0]).startswith("moe_")]
     return [
         f"{name}={value!r:.80}" for name, value in fields if name in neutral and not _is_neutral(value, neutral[name])
     ]

@@ -18,6 +18,8 @@ class Ledger:
     #: The config fields that changed, each with its old and new value.
     changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: For each tensor that was dropped as a copy, the name of its original.
+    originals: dict[object, str] = field(default_factory=dict)
 
     def drop(self, names: Iterable[object], reason: str) -> None:
         for name in names:

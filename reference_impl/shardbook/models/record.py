@@ -25,6 +25,7 @@ _OTHER_NAMES = {
 #: The settings for which a record's None means something: that there is no such thing, or that it has its usual size.
 _MAY_BE_NONE = {name for name in (*TRAITS, *SIZES) if TRAITS.get(name) is None}
 _MAY_BE_NONE -= {"vocab_size", "max_position_embeddings"}
+_WORDS = {"true": True, "false": False}
 _ACTIVATION_FLAGS = ("swiglu", "squared_relu", "quick_geglu", "openai_gelu")
 # The kernels that fuse GELU with a bias compute the tanh approximation.
 _TANH_FLAGS = ("openai_gelu", "bias_gelu_fusion", "bias_activation_fusion")
@@ -32,7 +33,7 @@ _LLAMA3_FLAGS = ("scale_positional_embedding", "use_rope_scaling", "rope_scaling
 _LINEAR_FACTORS = ("seq_len_interpolation_factor", "rotary_seq_len_interpolation_factor")
 ROPE_FACTOR = "the RoPE scaling factor"
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-_YARN = {
+YARN = {
     "original_max_position_embeddings": 4096,
     "beta_fast": 32.0,
     "beta_slow": 1.0,
@@ -44,7 +45,7 @@ NAMES_READ = {
     *(*TRAITS, *SIZES, *NUMBERS, *NEMO_NAMES.values(), *(name for names in _OTHER_NAMES.values() for name in names)),
     *(*_ACTIVATION_FLAGS, *_TANH_FLAGS, "activation_func", "gated_linear_unit", ZERO_CENTRED, "apply_layernorm_1p"),
     *(*_LLAMA3_FLAGS, *LLAMA3_ROPE, "old_context_len", "scale_factor", "rope_scaling_factor", *_LINEAR_FACTORS),
-    *(*_YARN, "rope_type", "rotary_scaling_factor", "use_rotary_position_embeddings", "window_size"),
+    *(*YARN, "rope_type", "rotary_scaling_factor", "use_rotary_position_embeddings", "window_size"),
     *("untie_embeddings_and_output_weights", "group_query_attention", "tokenizer_type"),
 }
 
@@ -96,6 +97,9 @@ def is_gated(fields: Fields) -> bool:
 
 def read_settings(fields: Fields, ledger: Ledger) -> Settings:
     """The settings that `fields` state. Those that they leave out are left out."""
+    fields = {
+        name: _WORDS.get(value.lower(), value) if isinstance(value, str) else value for name, value in fields.items()
+    }
     settings = {}
     for setting in (*TRAITS, *SIZES, *NUMBERS):
         names = (NEMO_NAMES.get(setting, setting), setting, *_OTHER_NAMES.get(setting, ()))
@@ -110,8 +114,8 @@ def read_settings(fields: Fields, ledger: Ledger) -> Settings:
         settings["num_query_groups"] = fields["num_attention_heads"]  # the argument's default, 1, is then unused
     if fields.get("use_rotary_position_embeddings"):
         settings["position_embedding_type"] = "rope"
-    if fields.get("tokenizer_type") == "NullTokenizer":
-        settings.pop("vocab_size", None)  # `vocabulary` has the rule for it
+    if fields.get("tokenizer_type") not in (None, "TikTokenizer"):
+        settings.pop("vocab_size", None)  # other tokenizers ignore it, and `vocabulary` has a rule for NullTokenizer
     rope = _latent_rope(fields) if fields.get("multi_latent_attention") else _rope(fields, ledger)
     return settings | _norm(fields) | _activation(fields) | rope | _window(fields)
 
@@ -146,7 +150,14 @@ def _activation(fields: Fields) -> Settings:
 
 def _rope(fields: Fields, ledger: Ledger) -> Settings:
     """The RoPE scaling, in Hugging Face's words."""
-    if any(fields.get(flag) is True for flag in _LLAMA3_FLAGS) or "old_context_len" in fields:
+    linear = next(filter(None, map(fields.get, _LINEAR_FACTORS)), None)
+    is_llama3_class = "old_context_len" in fields or ("_target_" in fields and "scale_factor" in fields)
+    if is_llama3_class or any(fields.get(flag) == 1 for flag in _LLAMA3_FLAGS):
+        if linear not in (None, 1):
+            ledger.note(
+                f"The checkpoint has Llama 3's RoPE scaling and a linear factor of {linear} as well. A config.json can "
+                "have only the first. If the model was trained with both, the output is a different model."
+            )
         scaling = {name: fields.get(name, default) for name, default in LLAMA3_ROPE.items()}
         scaling["original_max_position_embeddings"] = fields.get("old_context_len", 8192)
         factor = positive(ROPE_FACTOR, fields.get("scale_factor") or fields.get("rope_scaling_factor") or 8)
@@ -156,8 +167,8 @@ def _rope(fields: Fields, ledger: Ledger) -> Settings:
                 "training scripts ignore that argument and scale by 8, so check which yours did."
             )
         return {"rope_scaling": {"rope_type": "llama3", "factor": factor, **scaling}}
-    if factor := next(filter(None, map(fields.get, _LINEAR_FACTORS)), 0):
-        return {"rope_scaling": {"rope_type": "linear", "factor": positive(ROPE_FACTOR, factor)}}
+    if linear:
+        return {"rope_scaling": {"rope_type": "linear", "factor": positive(ROPE_FACTOR, linear)}}
     return {"rope_scaling": None} if any(name in fields for name in (*_LLAMA3_FLAGS, *_LINEAR_FACTORS)) else {}
 
 
@@ -166,8 +177,8 @@ def _latent_rope(fields: Fields) -> Settings:
     if "rotary_scaling_factor" not in fields:
         return {}
     factor = positive("rotary_scaling_factor", fields["rotary_scaling_factor"])
-    yarn = dict(_YARN)
-    for name, usual in _YARN.items():
+    yarn = dict(YARN)
+    for name, usual in YARN.items():
         if fields.get(name) is not None:
             yarn[name] = type(usual)(fields[name] and positive(name, fields[name]))
     if factor != 1 and fields.get("rope_type") != "rope":
@@ -183,7 +194,8 @@ def _window(fields: Fields) -> Settings:
     """Megatron's ``window_size`` counts the tokens before the current one, and ``sliding_window`` includes it."""
     window = fields.get("window_size")
     if window is None:
-        return {"sliding_window": None} if "window_size" in fields else {}
-    if not isinstance(window, list | tuple) or len(window) != 2 or window[1] != 0:
+        is_stated = "window_size" in fields or "sliding_window" in fields
+        return {"sliding_window": fields.get("sliding_window")} if is_stated else {}
+    if not isinstance(window, list | tuple) or len(window) != 2 or (window[1] != 0 and list(window) != [-1, -1]):
         raise CheckpointError(f"Expected a causal window_size such as [4095, 0], found {window!r}.")
     return {"sliding_window": None if window[0] == -1 else (window[0] and whole("window_size", window[0])) + 1}

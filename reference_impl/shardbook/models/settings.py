@@ -109,6 +109,7 @@ def completed(stated: Settings) -> Settings:
     A setting that has no effect on this model is reset, so that two models compute the same when their settings agree.
     """
     settings = {**TRAITS, **NUMBERS, **dict.fromkeys(SIZES), ZERO_CENTRED: False, **stated}
+    settings["num_moe_experts"] = settings["num_moe_experts"] or None
     settings |= {name: whole(name, settings[name]) for name in SIZES if settings[name] is not None or name in REQUIRED}
     settings |= {name: whole(name, settings[name]) if settings[name] else None for name in _OPTIONAL_SIZES}
     settings |= {name: positive(name, settings[name]) for name in NUMBERS}
@@ -128,6 +129,10 @@ def completed(stated: Settings) -> Settings:
     if heads % settings["num_query_groups"]:
         raise CheckpointError(f"{heads} attention heads do not divide into {settings['num_query_groups']} KV groups.")
     settings["add_qkv_bias"] = bool(settings["add_qkv_bias"]) and not settings["add_bias_linear"]
+    if not settings["sliding_window"]:
+        settings["window_attn_skip_freq"] = None
+    if isinstance(settings["no_rope_freq"], list) and not any(settings["no_rope_freq"]):
+        settings["no_rope_freq"] = None
     if experts:
         return settings | _expert_settings(settings)
     return settings | _OF_EXPERTS | {"moe_ffn_hidden_size": None}
@@ -141,8 +146,8 @@ def _expert_settings(settings: Settings) -> Settings:
     }
     if settings["moe_router_group_topk"] in (None, settings["moe_router_num_groups"]):  # no group is ruled out
         found |= {"moe_router_num_groups": None, "moe_router_group_topk": None}
-    if settings["moe_router_topk_scaling_factor"] == 1:
-        found["moe_router_topk_scaling_factor"] = None
+    factor = positive("moe_router_topk_scaling_factor", settings["moe_router_topk_scaling_factor"] or 1)
+    found["moe_router_topk_scaling_factor"] = None if factor == 1 else factor
     if settings["moe_router_score_function"] == "sigmoid":
         found["moe_router_pre_softmax"] = False
     return found

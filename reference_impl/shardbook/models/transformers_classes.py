@@ -11,6 +11,8 @@ import torch
 from shardbook.geometry import Shape
 
 _MOST_LAYERS = 1000
+#: Buffers that earlier versions of transformers saved. And a base model may lack its pooler.
+_FORMER_BUFFERS = r"\.(inv_freq|position_ids|masked_bias)$|\.(attn|attention)\.bias$|(^|\.)pooler\."
 
 
 class Expected(NamedTuple):
@@ -22,10 +24,17 @@ class Expected(NamedTuple):
     tied: dict[str, str]
     #: For a model without its head, the prefix that a model with a head gives it.
     base_prefix: str | None
+    #: A regular expression for the names that transformers passes over, whether they are surplus or missing.
+    ignored: str
+
+    def may_lack(self, name: str) -> bool:
+        return name in self.tied or bool(re.search(self.ignored, name))
 
 
 def expected_weights(config: Mapping[str, Any]) -> list[Expected]:
     """Build the model with no memory behind its weights. Nothing, if that fails. No code from a checkpoint runs."""
+    if not isinstance(config.get("model_type"), str):
+        return []
     # These fields could make transformers fetch a kernel or another model.
     config = {name: value for name, value in config.items() if not re.search("implementation|backbone", name)}
     layers = [value for name, value in config.items() if re.fullmatch(r"\w*layers?", name) and type(value) is int]
@@ -44,21 +53,27 @@ def expected_weights(config: Mapping[str, Any]) -> list[Expected]:
             classes = [mapping[type(built)] for mapping in mappings if type(built) in mapping]
         for each in classes:
             if issubclass(each, transformers.PreTrainedModel):
-                found += _weights_of(each(built), is_guess=not named)
+                found += _weights_of(each(built))
     return found
 
 
-def _weights_of(model: Any, is_guess: bool) -> list[Expected]:
+def _weights_of(model: Any) -> list[Expected]:
     states = [model.state_dict(keep_vars=True)]
     with contextlib.suppress(ImportError):  # transformers 5 saves some weights under other names than it holds them by
         from transformers.core_model_loading import revert_weight_conversion
 
         states.append(revert_weight_conversion(model, dict(states[0])))
-    base_prefix = f"{model.base_model_prefix}." if is_guess and model.base_model is model else None
+    prefix = f"{model.base_model_prefix}."
+    base_prefix = prefix if model.base_model is model else None
+    if not base_prefix:  # it also loads what its base model saved
+        states += [{name.removeprefix(prefix): each for name, each in state.items()} for state in states]
+    computed = [re.escape(name) + "$" for name, _ in model.named_buffers() if name not in states[0]]
+    listed = (*(model._keys_to_ignore_on_load_unexpected or ()), *(model._keys_to_ignore_on_load_missing or ()))
+    ignored = "|".join([_FORMER_BUFFERS, *computed, *listed])
     found = []
     for state in states:
         first: dict[int, str] = {}
         tied = {name: first[id(each)] for name, each in state.items() if first.setdefault(id(each), name) != name}
         shapes = {name: tuple(each.shape) for name, each in state.items()}
-        found.append(Expected(type(model).__name__, shapes, tied, base_prefix))
+        found.append(Expected(type(model).__name__, shapes, tied, base_prefix, ignored))
     return found

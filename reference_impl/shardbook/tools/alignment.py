@@ -16,6 +16,7 @@ from shardbook.models.dialects import hf, megatron
 from shardbook.models.hf_config import find_family, settings_of, with_defaults
 from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
 from shardbook.models.known_settings import HARMLESS_IN_HF, changes_in
+from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request, with_gains_shifted
 from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, without_optimizer
 from shardbook.models.record import record_of
@@ -75,6 +76,8 @@ class _Decoded(NamedTuple):
 
     checkpoint: Checkpoint
     obstacle: str | None = None
+    #: For each tensor that was left out as a copy, the name of its original.
+    originals: Mapping[object, str] = {}
 
 
 def _decoded(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[_Decoded, _Decoded]:
@@ -87,7 +90,10 @@ def _decoded(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[_Deco
         dtype = torch.float32 if each.dialect is Dialect.TENSORRT_LLM else None
         try:
             with warnings.catch_warnings(action="ignore", category=CheckpointWarning):  # they are about an output
-                return _Decoded(as_hf(each, None if is_described(each) else borrowed, dtype=dtype))
+                decoded = as_hf(
+                    each, None if is_described(each) else borrowed, dtype=dtype, ledger=(ledger := Ledger())
+                )
+                return _Decoded(decoded, None, ledger.originals)
         except CheckpointError as error:
             return _Decoded(without_optimizer(each), str(error))
 
@@ -162,10 +168,14 @@ def unlike_settings(a: Checkpoint, b: Checkpoint) -> list[str]:
     """The settings in which two models differ, so that the same weights would compute something else."""
     if "model_type" in a.config and "model_type" in b.config and not (record_of(a) or record_of(b)):
         ours, theirs = _essential(a.config), _essential(b.config)
-        names = sorted((ours.keys() | theirs.keys()) - HARMLESS_IN_HF - {"initializer_range"} | {"model_type"})
+        names = sorted((ours.keys() | theirs.keys()) - HARMLESS_IN_HF | {"model_type"})
     else:
         ours, theirs = _settings(a) or {}, _settings(b) or {}
-        names = [name for name in differences(ours, theirs) if name != "vocab_size"] if ours and theirs else []
+        names = (
+            [name for name in differences(ours, theirs) if name not in ("vocab_size", "mtp_num_layers")]
+            if ours and theirs
+            else []
+        )
     found = [
         f"{name} is {ours.get(name)!r} and {theirs.get(name)!r}" for name in names if ours.get(name) != theirs.get(name)
     ]
@@ -185,7 +195,7 @@ def weights_like(source: Checkpoint, model: Checkpoint) -> Tensors:
         if exported.obstacle or exported_model.obstacle or not _are_alike(exported[0], exported_model[0]):
             return weights_of(source)
         if not keys.is_gpt(wanted):
-            return _renamed_back(exported.checkpoint.tensors, exported_model.checkpoint.tensors, weights_of(model))
+            return _renamed_back(exported.checkpoint.tensors, exported_model, weights_of(model))
         if not keys.is_gpt(layers):
             layers = hf.decode(exported.checkpoint, Request()).weights
         layers = layers | _padded_like(layers, wanted, exported_model.checkpoint.config["vocab_size"])
@@ -193,16 +203,13 @@ def weights_like(source: Checkpoint, model: Checkpoint) -> Tensors:
     return _stacked_like(layers, weights_of(model)) if _shapes(layers) == _shapes(wanted) else weights_of(source)
 
 
-def _renamed_back(ours: Mapping[str, LazyTensor], theirs: Mapping[str, LazyTensor], stored: Tensors) -> Tensors:
-    """`ours` under the `stored` names of `theirs`. What an export leaves out is a buffer, or a tied copy."""
-    renamed = {id(tensor): ours[name] for name, tensor in theirs.items()}
-    embedding = next((each for name, each in ours.items() if re.search(r"\.(embed_tokens|wte)\.", name)), None)
-    if not renamed.keys() <= set(map(id, stored.values())):
+def _renamed_back(ours: Mapping[str, LazyTensor], theirs: _Decoded, stored: Tensors) -> Tensors:
+    """`ours` under the names by which `theirs` is `stored`. What an export leaves out is a copy, or else a buffer."""
+    names: dict[object, str] = {tensor: name for name, tensor in theirs.checkpoint.tensors.items()}
+    if not names.keys() <= set(stored.values()):
         return dict(ours)  # the export took some weights apart, so there is no way back by name
-    return {
-        name: renamed.get(id(tensor)) or (embedding if embedding and name.endswith("lm_head.weight") else tensor)
-        for name, tensor in stored.items()
-    }
+    names |= theirs.originals
+    return {name: ours[names[tensor]] if tensor in names else tensor for name, tensor in stored.items()}
 
 
 def _padded_like(layers: Tensors, wanted: Tensors, size: int) -> Tensors:

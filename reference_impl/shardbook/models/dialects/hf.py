@@ -73,17 +73,22 @@ def encode(model: Model, source: Checkpoint, request: Request) -> Checkpoint:
 
 def carry(source: Checkpoint, request: Request) -> Checkpoint:
     """Weights that already are transformers' own, under exactly the names that it expects."""
-    is_finished = source.dialect is Dialect.HF and not request.config and not hf_names.has_wrappers(source.tensors)
+    ledger = request.ledger
+    is_finished = source.dialect is Dialect.HF and not request.config and not hf_names.is_wrapped(source)
     if is_finished and request.tokenizer is None and request.is_written:
         return source
-    source = _with_config(weights_only(source, NOUN, request.ledger, keep_extra_state=False), request)
-    if request.config and request.is_written:
-        source = replace(source, config=tokenizer.with_valid_token_ids(source.config, source.artifacts, request.ledger))
-    if not is_finished:
-        source = hf_names.checked(source, request.ledger, drop_surplus=request.is_written)
-    elif family := find_family(source.config):
-        source = hf_names.by_table(source, family, request.ledger)
-    return _folder(source, request)
+    source = _with_config(weights_only(source, NOUN, ledger, keep_extra_state=False), request)
+    if is_finished:
+        family = find_family(source.config)
+        return _folder(hf_names.by_table(source, family, ledger) if family else source, request)
+    source, beside = hf_names.checked(source, ledger)
+    if not request.is_written:  # a comparison must see them
+        return _folder(replace(source, tensors={**source.tensors, **beside}), request)
+    ledger.drop(beside, "tensors that are no part of the model that the config describes")
+    config = (
+        tokenizer.with_valid_token_ids(source.config, source.artifacts, ledger) if request.config else source.config
+    )
+    return _folder(replace(source, config=config), request)
 
 
 def _folder(checkpoint: Checkpoint, request: Request) -> Checkpoint:
@@ -112,7 +117,4 @@ def _with_config(source: Checkpoint, request: Request) -> Checkpoint:
         floats = [each for each in source.tensors.values() if each.dtype.is_floating_point]
         if floats and (request.config or not is_folder):
             config = ledger.update(config, dtype_fields(config, max(floats, key=lambda each: each.numel).dtype))
-    if request.config and is_folder and source.config:
-        old, new = source.config, config
-        ledger.changed |= {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
     return replace(source, config=config, artifacts=artifacts)

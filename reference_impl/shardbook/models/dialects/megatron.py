@@ -33,6 +33,8 @@ def decode(source: Checkpoint, request: Request) -> Model:
     given = stated_settings(base)["vocab_size"] if base else None
     settings["vocab_size"] = vocabulary.true_size(weights, fields, recorded, given, tokens, ledger)
     vocabulary.warn_if_too_small(settings["vocab_size"], tokens)
+    if record is None and not any(name.startswith("mtp.") for name in weights):
+        settings["mtp_num_layers"] = None  # transformers' configs promise these layers whether or not they exist
     if settings[TIED] and OUTPUT in weights:
         if keys.same_values(weights[OUTPUT], weights[EMBEDDING]):
             weights = ledger.without(weights, f"^{OUTPUT}$", TIED_COPY_DROPPED)

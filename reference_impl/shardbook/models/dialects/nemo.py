@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Parallel
-from shardbook.errors import CheckpointError, warn
+from shardbook.errors import CheckpointError, some, warn
 from shardbook.formats.rank_files import stated_parallel
 from shardbook.formats.torchfile.state_dicts import MODULE_VERSIONS
 from shardbook.models import keys, parallel, tokenizer, vocabulary
@@ -18,7 +18,7 @@ from shardbook.models.keys import EMBEDDING
 from shardbook.models.known_settings import KEPT_CONFIG, account_for_config, account_for_record
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Model, Request, weights_only
-from shardbook.models.record import LLAMA3_ROPE, NEMO_NAMES, ROPE_FACTOR, Framework, record_of
+from shardbook.models.record import LLAMA3_ROPE, NAMES_READ, NEMO_NAMES, ROPE_FACTOR, Framework, record_of
 from shardbook.models.settings import (
     NUMBERS,
     SIZES,
@@ -119,6 +119,8 @@ def _described(model: Model, source: Checkpoint, request: Request, lay_out: bool
             account_for_record(model.record, "a NeMo config", ledger)
         if model.base:
             account_for_config(model.base, family_of(model.base), ledger)
+        if lost := [name for name, value in model.settings.items() if name not in NAMES_READ and value is not None]:
+            ledger.note(f"A NeMo config has no field for {some(lost)}, so NeMo will build the model without.")
         config = nemo_config(model.settings) | {"precision": PRECISIONS.get(model.weights[EMBEDDING].dtype, 32)}
         if model.base:  # where the kept config is wrong, silence would let it win on the way back
             wrong = set(differences(model.settings, settings_of(model.base))) - {"vocab_size"}

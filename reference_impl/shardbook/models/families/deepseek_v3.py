@@ -7,6 +7,7 @@ from typing import Any
 from shardbook.models.families.llama import HF, LAYER, LLAMA, MISTRAL, OUTSIDE_LAYERS, llama_fields
 from shardbook.models.families.mixtral import EXPERT, separate_experts
 from shardbook.models.parts import HIDDEN
+from shardbook.models.record import YARN
 from shardbook.models.settings import Settings, dense_layers, every_layer, expert_layers, prediction_layers, whole
 from shardbook.models.table import Family, Field, Weight
 
@@ -88,8 +89,9 @@ def _refusals(settings: Settings) -> Iterator[str]:
         yield "moe_router_topk=1 (transformers scales the one expert's weight to 1, and Megatron does not)"
     scaling = settings["rope_scaling"] or {}
     scales = scaling.get("mscale", 1), scaling.get("mscale_all_dim", 0)
-    if scaling and (scaling["rope_type"] != "yarn" or not (all(scales) or scales == (1, 0))):
-        yield f"rope_scaling={scaling} (Megatron and transformers agree only on YaRN, with both mscales or neither)"
+    is_yarn = scaling.get("rope_type") == "yarn" and scaling.keys() <= {"rope_type", "factor", *YARN}
+    if scaling and not (is_yarn and (all(scales) or scales == (1, 0))):
+        yield f"rope_scaling={scaling} (Megatron and transformers agree only on plain YaRN, with both or no mscales)"
 
 
 def _remarks(settings: Settings) -> Iterator[str]:

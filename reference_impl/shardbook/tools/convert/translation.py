@@ -3,6 +3,7 @@
 Every step is lazy, and enters what it does not simply copy in the request's ledger.
 """
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.hf_config import with_defaults
 from shardbook.models.hf_names import with_common_tensors
 from shardbook.models.keys import is_gpt
+from shardbook.models.known_settings import HARMLESS_IN_HF
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request, weights_only
 from shardbook.storage.location import PathLike, locate
@@ -29,6 +31,7 @@ Config = PathLike | Mapping[str, Any] | None
 def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoint:
     """The checkpoint to hand to the writer of `target`."""
     encoder = ENCODERS.get(target.dialect)
+    _account_for_config(source, request)
     if request.dtype or _needs_real_values(source, target, request):
         source = real_values(source, request)
     needs_model = encoder is not None and encoder.needs_model(source, request)
@@ -44,6 +47,16 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
     elif encoder:  # the names already suit the target, or nothing better is known
         source = encoder.carry(source, request)
     return _what_fits(source, target, request.ledger)
+
+
+def _account_for_config(source: Checkpoint, request: Request) -> None:
+    """``--config`` takes the place of a config.json that the source has, so report each field in which they differ."""
+    if request.config and (own := Request().base_config(source)):
+        old, new = own, request.config
+        with contextlib.suppress(CheckpointError):
+            old, new = with_defaults(own), with_defaults(request.config)
+        names = [name for name in old | new if name not in HARMLESS_IN_HF - {"model_type"}]
+        request.ledger.update(old, {name: new.get(name) for name in names})
 
 
 def _needs_real_values(source: Checkpoint, target: Format, request: Request) -> bool:
