@@ -19,7 +19,6 @@ from shardbook.errors import CheckpointError, CheckpointWarning
 from shardbook.models import FAMILIES, tokenizer
 from shardbook.models.ledger import Ledger
 from shardbook.models.tokenizer.contents import given_files
-from shardbook.models.tokenizer.hf import ASSUMED_IDS
 from shardbook.models.tokenizer.pipelines import encoder
 from shardbook.storage.location import MemoryFile
 from tiny_models import save_model
@@ -285,7 +284,7 @@ def test_perplexity_uses_the_models_tokenizer_and_not_the_baselines(model, tmp_p
 # Token ids
 
 
-@pytest.mark.parametrize("model_type", [*ASSUMED_IDS, *(family.model_type for family in FAMILIES), "qwen3"])
+@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES])
 @pytest.mark.parametrize("size", [2, 96, 200_000])
 def test_transformers_assumes_no_id_outside_the_vocabulary(model_type, size):
     def ids(config):

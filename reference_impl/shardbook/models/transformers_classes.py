@@ -1,6 +1,7 @@
 """Ask transformers which weights a config needs, for an architecture that has no table."""
 
 import contextlib
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -45,7 +46,7 @@ def expected_weights(config: Mapping[str, Any]) -> list[Expected]:
 
         if max(layers, default=0) > _MOST_LAYERS:
             return []
-        built = transformers.AutoConfig.for_model(**config)
+        built = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_with_floats))
         if named := config.get("architectures"):
             classes = [getattr(transformers, named[0])]
         else:
@@ -57,6 +58,11 @@ def expected_weights(config: Mapping[str, Any]) -> list[Expected]:
     return found
 
 
+def _with_floats(entries: dict[str, Any]) -> Any:
+    """transformers 5 saves infinity as ``{"__float__": "Infinity"}``."""
+    return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
+
+
 def _weights_of(model: Any) -> list[Expected]:
     states = [model.state_dict(keep_vars=True)]
     with contextlib.suppress(ImportError):  # transformers 5 saves some weights under other names than it holds them by
@@ -64,7 +70,7 @@ def _weights_of(model: Any) -> list[Expected]:
 
         states.append(revert_weight_conversion(model, dict(states[0])))
     prefix = f"{model.base_model_prefix}."
-    base_prefix = prefix if model.base_model is model else None
+    base_prefix = prefix if model.base_model is model and not model.can_generate() else None
     if not base_prefix:  # it also loads what its base model saved
         states += [{name.removeprefix(prefix): each for name, each in state.items()} for state in states]
     computed = [re.escape(name) + "$" for name, _ in model.named_buffers() if name not in states[0]]

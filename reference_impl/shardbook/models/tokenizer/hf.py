@@ -12,18 +12,6 @@ from shardbook.storage.location import File, MemoryFile
 
 _CLASSES = {VOCAB: "GPT2Tokenizer", WORDS: "BertTokenizer"}
 _ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-#: The values that transformers assumes for those fields when a config lacks them, for model types with no table.
-ASSUMED_IDS: dict[str, tuple[int | None, int | None, int | None]] = {
-    **dict.fromkeys(("granite", "phi"), (1, 2, None)),
-    **dict.fromkeys(("gptj", "gpt_bigcode", "starcoder2"), (50256, 50256, None)),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), (2, 1, 0)),
-    **dict.fromkeys(("olmo", "olmo2"), (None, 50279, 1)),
-    "falcon": (11, 11, None),
-    "gpt_neox": (0, 2, None),
-    "nemotron": (2, 3, None),
-    "phi3": (1, 32000, 32000),
-    "smollm3": (128000, 128001, 128004),
-}
 
 
 def hf_settings(files: Mapping[str, File]) -> tuple[Files, dict[str, int]]:
@@ -63,17 +51,15 @@ def with_valid_token_ids(config: Mapping[str, Any], files: Mapping[str, File], l
 
     An id that is stated and inside stays. Any other becomes the tokenizer's, or null if the tokenizer has none.
     """
-    result, size = dict(config), config.get("vocab_size")
-    if not isinstance(size, int):
+    result, size, family = dict(config), config.get("vocab_size"), find_family(config)
+    if family is None or not isinstance(size, int):  # only a table knows which ids are assumed, and may be null
         return result
 
     def is_inside(number: object) -> bool:
         return isinstance(number, int) and 0 <= number < size
 
     known = {field: number for field, number in _special_ids(files, _ID_FIELDS).items() if is_inside(number)}
-    family = find_family(config)
-    assumptions = ASSUMED_IDS.get(str(config.get("model_type")), family.token_ids if family else (None, None, None))
-    for field, assumed in zip(_ID_FIELDS, assumptions, strict=True):
+    for field, assumed in zip(_ID_FIELDS, family.token_ids, strict=True):
         if field in config:
             stated = config[field] if isinstance(config[field], list) else [config[field]]
             inside = list(filter(is_inside, stated))
