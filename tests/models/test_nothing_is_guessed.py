@@ -253,7 +253,7 @@ WRAPPED = {
 def test_wrappers_are_stripped_wherever_they_stand(model_type, wrap, tmp_path):
     source = save_model(tmp_path / "hf", model_type, tie_word_embeddings=True, partial_rotary_factor=1.0)
     state = {wrap(name): each.clone() for name, each in load_model(source).state_dict().items()}
-    dcp.save(state, checkpoint_id=tmp_path / "saved", no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path / "saved")
     convert(tmp_path / "saved", tmp_path / "out", to="hf", config=source)
     assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(source / "model.safetensors").keys()
     assert_same_logits(tmp_path / "out", source)

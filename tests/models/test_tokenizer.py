@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 import yaml
 from tokenizers import normalizers, pre_tokenizers
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 import shardbook
 from shardbook.checkpoint import Checkpoint
@@ -284,7 +284,9 @@ def test_perplexity_uses_the_models_tokenizer_and_not_the_baselines(model, tmp_p
 # Token ids
 
 
-@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES])
+@pytest.mark.parametrize(
+    "model_type", [family.model_type for family in FAMILIES if family.model_type in CONFIG_MAPPING]
+)
 @pytest.mark.parametrize("size", [2, 96, 200_000])
 def test_transformers_assumes_no_id_outside_the_vocabulary(model_type, size):
     def ids(config):
