@@ -172,6 +172,13 @@ def test_bridges_run_config_outranks_the_config_and_travels(tmp_path):
         assert report.changed == {"rope_theta": (7, 10000)}
 
 
+def test_a_run_config_that_cannot_be_read_is_named(tmp_path):
+    run = shutil.copytree(case("models", "deepseek_v3_bridge_ep2") / "checkpoint", tmp_path / "run")
+    (run / "iter_0000000/run_config.yaml").write_text("model: [")
+    with pytest.raises(CheckpointError, match="run_config.yaml is damaged"):
+        convert(run, tmp_path / "hf", to="hf")
+
+
 @pytest.mark.parametrize(
     ("flags", "given", "rows"),
     [
@@ -323,7 +330,7 @@ def test_rope_scaling_added_by_hand_to_a_newer_config_counts(llama, tmp_path):
     [
         ({"use_rope_scaling": "True"}, "llama3"),
         ({"use_rope_scaling": 1}, "llama3"),
-        ({"use_rope_scaling": "false", "apply_layernorm_1p": "false"}, None),
+        ({"use_rope_scaling": "false", "apply_layernorm_1p": "false", "mup_output_mult": "1.0"}, None),
         ({"moe_router_load_balancing_type": "sinkhorn", "num_experts": 0, "no_rope_freq": [0] * 4}, None),
         ({"window_size": (-1, -1), "window_attn_skip_freq": 2}, None),
     ],

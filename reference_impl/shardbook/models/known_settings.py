@@ -36,7 +36,9 @@ def _is_neutral(value: Any, neutral: list[Any]) -> bool:
         return all(each in neutral for each in value)
     if isinstance(value, Mapping) and value:
         value = value.get("_target_", value.get("peft_scheme", value))
-    return value is None or (isinstance(value, str | int | float | dict) and value in neutral)
+    if isinstance(value, str):  # a number or a flag may have been typed in quotes
+        return value.lower() in [str(each).lower() for each in neutral]
+    return value is None or (isinstance(value, int | float | dict) and value in neutral)
 
 
 def _set_in(record: Record, neutral: Mapping[str, list[Any]]) -> list[str]:

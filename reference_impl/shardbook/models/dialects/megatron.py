@@ -49,8 +49,9 @@ def settings_of(source: Checkpoint, request: Request) -> Settings:
     ledger, record, base = request.ledger, record_of(source), request.base_config(source)
     if record is None and not base:
         raise CheckpointError(
-            f"{source.location} does not say what architecture it has: there is no NeMo config and there are "
-            "no Megatron arguments. Give the model's Hugging Face config.json with --config."
+            f"{source.location} does not say what architecture it has: it has no NeMo config, no Megatron arguments "
+            "and no run_config.yaml with a model. Give the model's Hugging Face config.json with --config."
+            + "".join(f" {problem}" for problem in source.problems)
         )
     own, given = read_settings(record.fields, ledger) if record else {}, stated_settings(base) if base else {}
     if record and record.framework is Framework.NEMO and own.get("sliding_window"):
