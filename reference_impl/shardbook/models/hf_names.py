@@ -15,9 +15,9 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.torchfile.state_dicts import flatten
 from shardbook.models.hf_config import find_family, settings_of, with_defaults
-from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors, same_values
+from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
 from shardbook.models.ledger import Ledger
-from shardbook.models.model import TIED_COPY_DROPPED, UNTIED
+from shardbook.models.model import UNTIED, without_copy
 from shardbook.models.optimizer import is_optimizer_state
 from shardbook.models.quantized import quantized_names
 from shardbook.models.table import Family
@@ -55,7 +55,7 @@ def checked(source: Checkpoint, ledger: Ledger) -> tuple[Checkpoint, Tensors]:
     family, settings = find_family(source.config), None
     if quantized_names(source):
         ledger.note("The names of a quantized model are not checked against its config.")
-        return by_table(source, family, ledger) if family else _renamed(source, ""), {}
+        return by_table(source, family, ledger) if family else _unwrapped(source, has_ddp=False), {}
     if family and source.config.get("architectures") in (None, [family.architecture]):
         source = by_table(source, family, ledger)
         with contextlib.suppress(CheckpointError):  # a setting that Megatron lacks is no obstacle here
@@ -67,7 +67,8 @@ def checked(source: Checkpoint, ledger: Ledger) -> tuple[Checkpoint, Tensors]:
     if found := _best_class(source):
         return _by_class(source, *found, ledger)
     ledger.note("Neither a table nor transformers describes this model, so its names were kept and not checked.")
-    return _renamed(source, "module." * all(name.startswith("module.") for name in source.tensors)), {}
+    is_all_in_ddp = all(name.startswith("module.") for name in source.tensors)
+    return _renamed(_unwrapped(source, has_ddp=False), "module." if is_all_in_ddp else ""), {}
 
 
 def is_wrapped(source: Checkpoint) -> bool:
@@ -90,20 +91,30 @@ def _has_ddp(source: Checkpoint, expected: Iterable[str]) -> bool:
     return any(map(_DDP.search, source.tensors)) and not any(map(_DDP.search, expected))
 
 
-def _renamed(source: Checkpoint, old: str, new: str = "", expected: Iterable[str] = ("module.",)) -> Checkpoint:
-    """Without the names of wrappers, and with the prefix `new` in place of `old`."""
-    has_ddp, named = _has_ddp(source, expected), {}
-    for name, tensor in source.tensors.items():
-        name = _WRAPPERS.sub("", _DDP.sub("", name) if has_ddp else name)
-        named[new + name.removeprefix(old) if name.startswith(old) else name] = tensor
-    if len(named) != len(source.tensors):
-        raise CheckpointError(f"Some weights are stored both with and without {old or 'a wrapper'} in their names.")
-    return replace(source, tensors=named)
+def _unwrapped(source: Checkpoint, has_ddp: bool) -> Checkpoint:
+    """Without the names of wrappers, wherever they stand."""
+    names = (_WRAPPERS.sub("", _DDP.sub("", name) if has_ddp else name) for name in source.tensors)
+    return _with_names(source, names, "a wrapper")
+
+
+def _renamed(source: Checkpoint, old: str, new: str = "") -> Checkpoint:
+    """With the prefix `new` in place of `old`."""
+    names = (new + name.removeprefix(old) if name.startswith(old) else name for name in source.tensors)
+    return _with_names(source, names, old)
+
+
+def _with_names(source: Checkpoint, names: Iterable[str], removed: str) -> Checkpoint:
+    tensors = dict(zip(names, source.tensors.values(), strict=True))
+    if len(tensors) != len(source.tensors):
+        raise CheckpointError(f"Some weights are stored both with and without {removed} in their names.")
+    return replace(source, tensors=tensors)
 
 
 def _the_model(prefixes: list[str]) -> str:
     """Of the prefixes under which the whole model is stored, the one that transformers itself would load."""
-    for usual in ("", "model.", *prefixes[:1] * (len(prefixes) == 1)):
+    if len(prefixes) == 1:
+        return prefixes[0]
+    for usual in ("", "model."):
         if usual in prefixes:
             return usual
     raise CheckpointError(f"The checkpoint holds the model more than once, under {some(sorted(prefixes))}.")
@@ -120,7 +131,7 @@ def by_table(source: Checkpoint, family: Family, ledger: Ledger) -> Checkpoint:
     """Under the names of the family's class, with no buffers and no copies."""
     embedding, head = family.hf_name(EMBEDDING), family.hf_name(OUTPUT)
     base, _, inner = embedding.partition(".")
-    source = _renamed(source, "", expected=[name for row in family.weights for name in row.hf_names])
+    source = _unwrapped(source, _has_ddp(source, (name for row in family.weights for name in row.hf_names)))
     if prefixes := [name.removesuffix(embedding) for name in source.tensors if f".{name}".endswith(f".{embedding}")]:
         source = _renamed(source, _the_model(prefixes))
     elif prefixes := [name.removesuffix(inner) for name in source.tensors if f".{name}".endswith(f".{inner}")]:
@@ -136,16 +147,10 @@ def by_table(source: Checkpoint, family: Family, ledger: Ledger) -> Checkpoint:
     for pattern, original in family.copies.items():
         original = original if original in source.tensors else embedding  # the head may be tied
         for name in filter(re.compile(pattern).search, source.tensors if original in source.tensors else ()):
-            source = _without_copy(source, name, original, f"a copy of {original}", ledger) or source
+            source = replace(
+                source, tensors=without_copy(source.tensors, name, original, ledger, f"a copy of {original}")
+            )
     return _without_unkept_promises(source, family, ledger)
-
-
-def _without_copy(source: Checkpoint, name: str, original: str, reason: str, ledger: Ledger) -> Checkpoint | None:
-    """The checkpoint less the tensor `name`, or None if that is no copy of `original`."""
-    if not same_values(source.tensors[name], source.tensors[original]):
-        return None
-    ledger.originals[source.tensors[name]] = original
-    return replace(source, tensors=ledger.without(source.tensors, f"^{re.escape(name)}$", reason))
 
 
 def _tied(source: Checkpoint, embedding: str, head: str, ledger: Ledger) -> Checkpoint:
@@ -154,8 +159,9 @@ def _tied(source: Checkpoint, embedding: str, head: str, ledger: Ledger) -> Chec
         return source
     if embedding not in source.tensors:
         return _renamed(source, head, embedding)
-    if result := _without_copy(source, head, embedding, TIED_COPY_DROPPED, ledger):
-        return result
+    tensors = without_copy(source.tensors, head, embedding, ledger)
+    if head not in tensors:
+        return replace(source, tensors=tensors)
     ledger.note(UNTIED)
     return replace(source, config=ledger.update(source.config, {"tie_word_embeddings": False}))
 
@@ -176,12 +182,12 @@ def _best_class(source: Checkpoint) -> tuple[Expected, str] | None:
     """Of the sets of names that transformers would load, the one that fits best, and what stands in front of them."""
     best: tuple[float, Expected, list[str]] | None = None
     for expected in expected_weights(source.config):
-        names = _renamed(source, "", expected=expected.shapes).tensors
+        names = _unwrapped(source, _has_ddp(source, expected.shapes)).tensors
         needed = [name for name in expected.shapes if not expected.may_lack(name)]
         prefixes = {"", *(name.removesuffix(needed[-1]) for name in names if name.endswith(f".{needed[-1]}"))}
         shares = {prefix: sum(prefix + name in names for name in needed) / len(needed) for prefix in prefixes}
-        if best is None or max(shares.values()) > best[0]:
-            most = max(shares.values())
+        most = max(shares.values())
+        if best is None or most > best[0]:
             best = most, expected, [prefix for prefix in shares if shares[prefix] == most]
     if best is None or (best[0] < 1 and "auto_map" in source.config):  # its own code may use other names
         return None
@@ -190,7 +196,7 @@ def _best_class(source: Checkpoint) -> tuple[Expected, str] | None:
 
 def _by_class(source: Checkpoint, expected: Expected, prefix: str, ledger: Ledger) -> tuple[Checkpoint, Tensors]:
     """As `checked`, by what transformers says of one of its classes."""
-    source = _renamed(source, "", expected=expected.shapes)
+    source = _unwrapped(source, _has_ddp(source, expected.shapes))
     if expected.base_prefix:  # the config does not say which head the model has, so whatever head there is stays
         below = [prefix + name for name in expected.shapes if not expected.may_lack(name)]
         require_names(expected.model, below, source.tensors.keys() & set(below))

@@ -8,7 +8,7 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.formats.torchfile.state_dicts import MODULE_VERSIONS
-from shardbook.models.keys import Tensors, is_gain
+from shardbook.models.keys import Tensors, is_gain, same_values
 from shardbook.models.known_settings import KEPT_CONFIG
 from shardbook.models.ledger import Ledger
 from shardbook.models.optimizer import without_optimizer
@@ -18,7 +18,6 @@ from shardbook.models.tokenizer import Files
 from shardbook.storage.location import PathLike
 from shardbook.tensors import Computed, LazyTensor
 
-TIED_COPY_DROPPED = "a copy of the tied embedding"
 UNTIED = "The config ties the output layer to the embedding, but they differ, so both were kept."
 
 
@@ -67,6 +66,21 @@ def weights_only(checkpoint: Checkpoint, target: str, ledger: Ledger, keep_extra
     state = [name for name in (*entries, *checkpoint.common) if name not in kept and name != MODULE_VERSIONS]
     ledger.drop(state, f"training state, which {target} does not hold")
     return replace(checkpoint, objects=Objects(kept))
+
+
+def without_copy(
+    tensors: Mapping[str, LazyTensor],
+    name: str,
+    original: str,
+    ledger: Ledger,
+    reason: str = "a copy of the tied embedding",
+) -> Tensors:
+    """The tensors less `name`, if it is among them and holds the same values as `original`."""
+    kept = dict(tensors)
+    if name in kept and same_values(kept[name], kept[original]):
+        ledger.drop([name], reason)
+        ledger.originals[kept.pop(name)] = original
+    return kept
 
 
 def with_gains_shifted(weights: Mapping[str, LazyTensor], shift: int, dtype: torch.dtype | None = None) -> Tensors:

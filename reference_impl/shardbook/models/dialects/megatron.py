@@ -14,7 +14,7 @@ from shardbook.models.hf_config import family_of, stated_settings
 from shardbook.models.keys import EMBEDDING, OUTPUT, TIED_COPY, Tensors
 from shardbook.models.known_settings import KEPT_CONFIG, account_for_config
 from shardbook.models.ledger import Ledger
-from shardbook.models.model import TIED_COPY_DROPPED, UNTIED, Model, Request
+from shardbook.models.model import UNTIED, Model, Request, without_copy
 from shardbook.models.optimizer import made_reshardable, without_optimizer
 from shardbook.models.parallel import check_sizes
 from shardbook.models.record import Framework, read_settings, record_of
@@ -35,10 +35,9 @@ def decode(source: Checkpoint, request: Request) -> Model:
     vocabulary.warn_if_too_small(settings["vocab_size"], tokens)
     if record is None and not any(name.startswith("mtp.") for name in weights):
         settings["mtp_num_layers"] = None  # transformers' configs promise these layers whether or not they exist
-    if settings[TIED] and OUTPUT in weights:
-        if keys.same_values(weights[OUTPUT], weights[EMBEDDING]):
-            weights = ledger.without(weights, f"^{OUTPUT}$", TIED_COPY_DROPPED)
-        else:
+    if settings[TIED]:
+        weights = without_copy(weights, OUTPUT, EMBEDDING, ledger)
+        if OUTPUT in weights:
             settings[TIED] = False
             ledger.note(UNTIED)
     return Model(settings, weights, files, base, record, extra_state)
@@ -99,9 +98,7 @@ def _weights(source: Checkpoint, ledger: Ledger) -> tuple[Tensors, dict[str, Any
     weights = keys.unstacked(tensors)
     if weights[EMBEDDING].ndim != 2 or not weights[EMBEDDING].numel:
         raise CheckpointError(f"The embedding should be a matrix, but has the shape {weights[EMBEDDING].shape}.")
-    if TIED_COPY in weights and keys.same_values(weights[TIED_COPY], weights[EMBEDDING]):
-        weights = ledger.without(weights, f"^{TIED_COPY}$", TIED_COPY_DROPPED)
-    return weights, extra_state
+    return without_copy(weights, TIED_COPY, EMBEDDING, ledger), extra_state
 
 
 def needs_model(source: Checkpoint, request: Request) -> bool:
