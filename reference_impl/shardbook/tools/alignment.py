@@ -107,18 +107,7 @@ def aligned(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[Checkp
     """`a` and `b` under the same names and with comparable configs, and notes on what that took."""
     decoded = _decoded(a, b, config)
     obstacle = decoded[0].obstacle or decoded[1].obstacle
-    by_layer, names = (_by_layer(a), _by_layer(b)), (weights_of(a).keys(), weights_of(b).keys())
-    notes: tuple[str, ...] = ()
-    if _are_alike(a, b):
-        ours, theirs = a, b
-    elif not _are_alike(*by_layer) and (not obstacle or _has_other_names(a) != _has_other_names(b)):
-        ours, theirs = (each.checkpoint for each in decoded)
-        notes = () if a.dialect is b.dialect is Dialect.HF else (_AS_HF,)
-    elif not _are_alike(*by_layer) and (names[0] <= names[1] or names[1] <= names[0]):
-        ours, theirs = a, b
-    else:
-        ours, theirs = by_layer
-        notes = (_BY_LAYER,) if (weights_of(ours).keys(), weights_of(theirs).keys()) != names else ()
+    ours, theirs, notes = _under_same_names(a, b, decoded)
     if obstacle and not ours.tensors.keys() & theirs.tensors.keys():
         notes += (f"No name is in both, and the model tables could not match them: {obstacle}",)
 
@@ -131,6 +120,25 @@ def aligned(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[Checkp
         configs = [{}, {}]
         notes += ("The configs are of different kinds, and were not compared.",) if a.config and b.config else ()
     return replace(ours, config=configs[0]), replace(theirs, config=configs[1]), notes
+
+
+def _under_same_names(
+    a: Checkpoint, b: Checkpoint, decoded: tuple[_Decoded, _Decoded]
+) -> tuple[Checkpoint, Checkpoint, tuple[str, ...]]:
+    """The stored names if they match, else names layer by layer if those do, else Hugging Face's where they are known."""
+    if _are_alike(a, b):
+        return a, b, ()
+    ours, theirs, names = _by_layer(a), _by_layer(b), (weights_of(a).keys(), weights_of(b).keys())
+    if not _are_alike(ours, theirs):
+        if not any(each.obstacle for each in decoded) or _has_other_names(a) != _has_other_names(b):
+            return (
+                decoded[0].checkpoint,
+                decoded[1].checkpoint,
+                () if a.dialect is b.dialect is Dialect.HF else (_AS_HF,),
+            )
+        if names[0] <= names[1] or names[1] <= names[0]:
+            return a, b, ()
+    return ours, theirs, (_BY_LAYER,) if (weights_of(ours).keys(), weights_of(theirs).keys()) != names else ()
 
 
 def _has_other_names(checkpoint: Checkpoint) -> bool:
