@@ -38,8 +38,13 @@ class Request:
 
     def base_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """The Hugging Face config that was given, or else that travels with the checkpoint."""
-        candidates = (self.config, checkpoint.config.get(KEPT_CONFIG), checkpoint.config)
-        return next((each for each in candidates if isinstance(each, dict) and "model_type" in each), {})
+        return self.config if "model_type" in self.config else carried_config(checkpoint)
+
+
+def carried_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The Hugging Face config that travels with the checkpoint, or an empty dict."""
+    candidates = (checkpoint.config.get(KEPT_CONFIG), checkpoint.config)
+    return next((each for each in candidates if isinstance(each, dict) and "model_type" in each), {})
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,9 @@ from shardbook.tensors import LazyTensor, dtype_name, zeros
 class MismatchError(CheckpointError):
     """The weights are not those that the config describes."""
 
+    #: Whether some of them have names that the config has no place for.
+    has_unknown_names = False
+
 
 class SurplusError(MismatchError):
     """All the weights that the config describes are there, and others too."""
@@ -76,10 +79,12 @@ def require_names(model: str, expected: list[str], found: Collection[str]) -> No
     missing, unknown = [name for name in expected if name not in found], sorted(set(found) - set(expected))
     problems = [f"it lacks {some(missing)}"] * bool(missing) + [f"it also has {some(unknown)}"] * bool(unknown)
     if problems:
-        raise (MismatchError if missing else SurplusError)(
+        error = (MismatchError if missing else SurplusError)(
             f"The checkpoint is not the {model} that its config describes: {'; '.join(problems)}. "
             "Check the config, or convert --to safetensors, which keeps every tensor under its own name."
         )
+        error.has_unknown_names = bool(unknown)
+        raise error
 
 
 def require_shape(name: str, tensor: LazyTensor, shape: Shape | None) -> None:

@@ -17,7 +17,7 @@ from shardbook.models.hf_config import find_family, settings_of, with_defaults
 from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
 from shardbook.models.known_settings import HARMLESS_IN_HF, changes_in
 from shardbook.models.ledger import Ledger
-from shardbook.models.model import Request, with_gains_shifted
+from shardbook.models.model import Request, carried_config, with_gains_shifted
 from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, without_optimizer
 from shardbook.models.record import record_of
 from shardbook.models.settings import ZERO_CENTRED, Settings, differences
@@ -84,7 +84,7 @@ def _decoded(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[_Deco
     """Both as `convert` would export them. One that records no architecture takes `config`, or else the other's."""
 
     def is_described(each: Checkpoint) -> bool:
-        return bool(record_of(each) or Request().base_config(each)) or each.dialect is Dialect.TENSORRT_LLM
+        return bool(record_of(each) or carried_config(each)) or each.dialect is Dialect.TENSORRT_LLM
 
     def decode(each: Checkpoint, borrowed: Config) -> _Decoded:
         dtype = torch.float32 if each.dialect is Dialect.TENSORRT_LLM else None

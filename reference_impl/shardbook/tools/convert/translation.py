@@ -21,7 +21,7 @@ from shardbook.models.hf_names import with_common_tensors
 from shardbook.models.keys import is_gpt
 from shardbook.models.known_settings import HARMLESS_IN_HF
 from shardbook.models.ledger import Ledger
-from shardbook.models.model import Request, weights_only
+from shardbook.models.model import Request, carried_config, weights_only
 from shardbook.storage.location import PathLike, locate
 from shardbook.tools.convert.values import cast, real_values
 
@@ -51,7 +51,7 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
 
 def _account_for_config(source: Checkpoint, request: Request) -> None:
     """``--config`` takes the place of a config.json that the source has, so report each field in which they differ."""
-    if request.config and (own := Request().base_config(source)):
+    if request.config and (own := carried_config(source)):
         old, new = own, request.config
         with contextlib.suppress(CheckpointError):
             old, new = with_defaults(own), with_defaults(request.config)

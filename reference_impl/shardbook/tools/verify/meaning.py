@@ -44,6 +44,6 @@ def _in_hf_folder(source: Checkpoint) -> MismatchError | None:
         _, beside = hf_names.checked(source, Ledger())
     except MismatchError as error:
         # As it loads some architectures, transformers renames weights that an earlier version saved.
-        may_be_renamed = not find_family(source.config) and "it also has" in str(error)
+        may_be_renamed = not find_family(source.config) and error.has_unknown_names
         return SurplusError(str(error)) if may_be_renamed else error
     return SurplusError(f"The config has no place for {some(beside)}.") if beside else None
