@@ -125,7 +125,7 @@ def aligned(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[Checkp
 def _under_same_names(
     a: Checkpoint, b: Checkpoint, decoded: tuple[_Decoded, _Decoded]
 ) -> tuple[Checkpoint, Checkpoint, tuple[str, ...]]:
-    """The stored names if they match, else names layer by layer if those do, else Hugging Face's where they are known."""
+    """The stored names if they match, else names layer by layer if those do, else Hugging Face's if known."""
     if _are_alike(a, b):
         return a, b, ()
     ours, theirs, names = _by_layer(a), _by_layer(b), (weights_of(a).keys(), weights_of(b).keys())
