@@ -1,33 +1,55 @@
 """Between Hugging Face's config.json and settings, by a family's table."""
 
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from shardbook.errors import CheckpointError, some
-from shardbook.models.families import FAMILIES
+from shardbook.models.known_settings import unknown_fields
 from shardbook.models.ledger import Ledger
-from shardbook.models.settings import Settings, completed, differences, with_one_width
-from shardbook.models.table import Family, Field
+from shardbook.models.settings import YARN, ZERO_CENTRED, Settings, completed, differences, with_one_width
+from shardbook.models.table import Config, Family, Field
+from shardbook.models.tables import all_families
 from shardbook.tensors import dtype_name
 
-Config = Mapping[str, Any]
+_ADD_A_TABLE = 'Give a table of your own with --family, as the guide\'s page "Writing a converter" shows'
+_NUMBER = re.compile(r"(?<=\.)(\d+|\{\w+\})(?=\.)|\[.*")
 
 
 def find_family(config: Config) -> Family | None:
-    return next((family for family in FAMILIES if family.model_type == config.get("model_type")), None)
+    return next((family for family in all_families() if family.model_type == config.get("model_type")), None)
 
 
-def family_of(config: Config) -> Family:
-    """The family of a Hugging Face config, which must have a table."""
+def family_of(config: Config, names: Collection[str] = ()) -> Family:
+    """The family of a Hugging Face config, which must have a table. The weights' `names` make a refusal clearer."""
     if family := find_family(config):
         return family
     raise CheckpointError(
-        f"There is no table for the model type {config.get('model_type')!r}, only for "
-        f'{some((each.name for each in FAMILIES), 20)}. Add one as the guide\'s page "Writing a converter" shows, '
-        "or convert --to safetensors, which keeps the names."
+        f"There is no table for the model type {config.get('model_type')!r}. {_nearest(config, names)} "
+        f"{_ADD_A_TABLE}, or convert --to safetensors, which keeps the names."
     )
+
+
+def _nearest(config: Config, names: Collection[str]) -> str:
+    """Which family is most like a model that has no table, by the names of its weights and then of its fields."""
+    kinds = {_NUMBER.sub("", name): name for name in reversed(list(names))}
+
+    def compared(family: Family) -> tuple[list[str], list[str], list[str]]:
+        rows = {_NUMBER.sub("", name): (name, row) for row in family.weights for name in row.hf_names}
+        usual = (kind for kind, (_, row) in rows.items() if names and not row.only_if and ".layers." in row.megatron)
+        lacking = [rows[kind][0] for kind in usual if kind not in kinds and "{mtp}" not in rows[kind][1].megatron]
+        return sorted(kinds[kind] for kind in kinds.keys() - rows.keys()), lacking, unknown_fields(config, family)
+
+    found = [(family, *compared(family)) for family in all_families()]
+    family, extra, lacking, fields = min(found, key=lambda each: (len(each[1]) + len(each[2]), len(each[3])))
+    if kinds and len(extra) > 0.75 * len(kinds):
+        return "No family has weights with similar names."
+    parts = {"also has weights like": extra, "lacks": lacking, "has the config fields": fields}
+    unlike = [f"{words} {some(each, 6)}" for words, each in parts.items() if each]
+    return f"The nearest family is {family.name}. This model {'; it '.join(unlike) or 'has the same names'}."
 
 
 def config_dtype(config: Config) -> torch.dtype | None:
@@ -43,9 +65,9 @@ def dtype_fields(config: Config, dtype: torch.dtype) -> dict[str, str]:
     )
 
 
-def with_defaults(config: Config, family: Family | None = None) -> dict[str, Any]:
-    """A config with every field of its family's table present, and RoPE spelled as before transformers 5."""
-    config = dict(config)
+def _respelled(config: Config, family: Family | None) -> dict[str, Any]:
+    """A config in the words of its family's table, with RoPE spelled as before transformers 5."""
+    config = {**config, **(family.as_read(config) if family else {})}
     newer = config.pop("rope_parameters", None)
     rope = config.get("rope_scaling") or newer  # as in transformers 5
     if rope:
@@ -54,8 +76,28 @@ def with_defaults(config: Config, family: Family | None = None) -> dict[str, Any
         rope = dict(rope)
         config.update({name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope})
         rope.setdefault("rope_type", rope.pop("type", "default"))
+        if rope["rope_type"] == "yarn":
+            rope |= {name: rope.get(name) or YARN[name] for name in ("beta_fast", "beta_slow")}
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    if family := family or find_family(config):
+    return config
+
+
+def for_both_versions(config: Config, ledger: Ledger) -> dict[str, Any]:
+    """The config with what only transformers 5 would read said again in the words of version 4."""
+    if (family := find_family(config)) is None:
+        return dict(config)
+    meant = _respelled(config, family) | {name: config[name] for name in ["rope_scaling"] if config.get(name)}
+    read = {field.name: config.get(field.name, field.default) for field in family.fields}
+    if misread := {name: meant[name] for name in read if meant.get(name, read[name]) != read[name]}:
+        ledger.note(f"The config now states {some(misread)} so that transformers 4 builds the same model as version 5.")
+    return ledger.update(config, misread)
+
+
+def with_defaults(config: Config, family: Family | None = None) -> dict[str, Any]:
+    """A config in the words of its family's table, with every field of that table present."""
+    family = family or find_family(config)
+    config = _respelled(config, family)
+    if family:
         config = {field.name: field.default for field in family.fields} | config
         plain = {each.name: each for each in family.fields if each.setting and not (each.values or each.write)}
         stated = {str(field.setting): config[name] for name, field in plain.items() if config[name] is not None}
@@ -72,15 +114,17 @@ def stated_settings(config: Config, family: Family | None = None) -> Settings:
     config, settings, origins = with_defaults(config, family), dict(family.fixed), dict[str, str]()
     for field in sorted(family.fields, key=lambda field: field.read is not None):
         value = config[field.name]
-        allowed = list(field.values) if field.values else [value] if field.setting else [field.default, None]
+        is_free = field.setting or field.write
+        allowed = list(field.values) if field.values else [value] if is_free else [field.default, None]
         if value not in allowed:
             raise CheckpointError(
-                f"The config has {field.name}={value!r}, which Megatron's GPT cannot honour. "
-                f"It can have {some(repr(each) for each in allowed if each is not None)}."
+                f"The config has {field.name}={value!r:.200}, which Megatron's GPT cannot honour. "
+                f"It can have {some(repr(each) for each in allowed if each is not None) or 'only null'}."
             )
+        value = (
+            field.read(config, completed(settings)) if field.read else field.values[value] if field.values else value
+        )
         if field.setting and value is not None:
-            value = field.values[value] if field.values else value
-            value = field.read(value, completed(settings)) if field.read else value
             if settings.setdefault(field.setting, value) != value:
                 raise CheckpointError(
                     f"The config's {origins.get(field.setting, 'model_type')} and {field.name} differ, "
@@ -99,15 +143,15 @@ def settings_of(config: Config, family: Family | None = None) -> Settings:
 def _value(field: Field, settings: Settings) -> Any:
     """The field's value for these settings, or its default if it has no spelling for them."""
     if field.values:
-        spellings = (each for each, meaning in field.values.items() if meaning == settings[str(field.setting)])
+        spellings = (each for each, meaning in field.values.items() if meaning == settings.get(str(field.setting)))
         return next(spellings, field.default)
-    return field.write(settings) if field.write else settings[str(field.setting)]
+    return field.write(settings) if field.write else settings.get(str(field.setting))
 
 
 def _fields(family: Family, settings: Settings) -> dict[str, Any]:
     if all(field.setting != "moe_ffn_hidden_size" for field in family.fields):
         settings = with_one_width(settings)
-    fields = {field.name: _value(field, settings) for field in family.fields if field.setting}
+    fields = {field.name: _value(field, settings) for field in family.fields if field.setting or field.write}
     return {"architectures": [family.architecture], "model_type": family.model_type, **fields}
 
 
@@ -124,13 +168,18 @@ def obstacles(family: Family, settings: Settings) -> list[str]:
 
 def choose_family(settings: Settings, preferred: Family | None) -> Family:
     """The family that can express `settings`."""
-    family = min([preferred, *FAMILIES] if preferred else FAMILIES, key=lambda each: len(obstacles(each, settings)))
-    if found := obstacles(family, settings):
-        raise CheckpointError(
-            f"No Hugging Face family with a table computes what this model does. The nearest, {family.name}, "
-            f'cannot have {some(found, 10)}. Add a table as the guide\'s page "Writing a converter" shows.'
-        )
-    return family
+    # Storing the norms' gains in another way would round them.
+    families = sorted(all_families(), key=lambda each: each.fixed.get(ZERO_CENTRED, False) != settings[ZERO_CENTRED])
+    misfits = []
+    for family in [preferred, *families] if preferred else families:
+        if not (found := obstacles(family, settings)):
+            return family
+        misfits.append((family, found))
+    family, found = min(misfits, key=lambda each: math.inf if each[1][0].startswith("these settings") else len(each[1]))
+    raise CheckpointError(
+        f"No Hugging Face family with a table computes what this model does. The nearest, {family.name}, "
+        f"cannot have {some(found, 10)}. {_ADD_A_TABLE}."
+    )
 
 
 def hf_config(family: Family, settings: Settings, base: Config, ledger: Ledger) -> dict[str, Any]:
@@ -141,7 +190,11 @@ def hf_config(family: Family, settings: Settings, base: Config, ledger: Ledger) 
     full = with_defaults(base)
     if find_family(base) is family:
         meant = _fields(family, settings_of(base))
-        names = (field.name for field in family.fields if field.setting)
-        wanted |= {name: full[name] for name in names if meant[name] == wanted[name]}
+        still_true = [
+            field for field in family.fields if field.name in meant and meant[field.name] == wanted[field.name]
+        ]
+        # Fields that are read together keep their spelling only together.
+        is_changed = any(field.write and field not in still_true for field in family.fields)
+        wanted |= {field.name: full[field.name] for field in still_true if not (field.write and is_changed)}
     changed = ledger.update(full, wanted)
     return dict(base) if changed == full else changed | wanted

@@ -130,20 +130,25 @@ def unstacked(tensors: Mapping[str, LazyTensor]) -> Tensors:
     return weights
 
 
-def _spec_names(name: str, names: Collection[str]) -> tuple[str, str]:
+def _spec_names(name: str, names: Collection[str], norms_apart: bool) -> tuple[str, str]:
     """The key by which Megatron's local layer spec asks for a weight, and the key of its Transformer Engine spec."""
     for norm, host in _NORM_HOSTS.items() if "norm" in name else ():
         if match := re.fullmatch(rf"(.*\.)(?:{norm}\.|{host}\.layer_norm_)(weight|bias)", name):
             layer, alone, fused = match[1], f"{match[1]}{norm}.{match[2]}", f"{match[1]}{host}.layer_norm_{match[2]}"
+            if norms_apart:
+                return alone, alone
             # With ordinary attention, the local spec borrows the fused names for its checkpoints.
             local = alone if layer + _LATENT_ATTENTION in names else name
             return local, fused if f"{layer}{host}.weight" in names else alone
     return name, name
 
 
-def state_dict_keys(weights: Mapping[str, LazyTensor]) -> Tensors:
-    """The weights under the names of a Transformer Engine model's ``state_dict``."""
-    return {_spec_names(name, weights)[1]: tensor for name, tensor in weights.items()}
+def state_dict_keys(weights: Mapping[str, LazyTensor], norms_apart: bool = False) -> Tensors:
+    """The weights under the names of a Transformer Engine model's ``state_dict``.
+
+    With `norms_apart`, its layer spec fuses no norm into a linear layer.
+    """
+    return {_spec_names(name, weights, norms_apart)[1]: tensor for name, tensor in weights.items()}
 
 
 def _grids(names: Collection[str], layers: int | None) -> Iterable[tuple[str, tuple[int, ...], dict[Any, str]]]:
@@ -161,7 +166,7 @@ def _grids(names: Collection[str], layers: int | None) -> Iterable[tuple[str, tu
         yield key, shape, grid
 
 
-def stacked(weights: Mapping[str, LazyTensor], by_layer: bool) -> Tensors:
+def stacked(weights: Mapping[str, LazyTensor], by_layer: bool, norms_apart: bool = False) -> Tensors:
     """The weights under the keys of a distributed checkpoint. With `by_layer`, each layer keeps keys of its own."""
     tensors = {}
     for key, shape, grid in _grids(weights, None if by_layer else count_layers(weights)):
@@ -170,7 +175,8 @@ def stacked(weights: Mapping[str, LazyTensor], by_layer: bool) -> Tensors:
             parts = [stack(parts[start : start + count], 0, key) for start in range(0, len(parts), count)]
         tensors[key] = parts[0]
     # Where the two layer specs ask for a norm by different keys, it is written under both.
-    return {_spec_names(key, tensors)[0]: tensor for key, tensor in tensors.items()} | state_dict_keys(tensors)
+    local = {_spec_names(key, tensors, norms_apart)[0]: tensor for key, tensor in tensors.items()}
+    return local | state_dict_keys(tensors, norms_apart)
 
 
 def unstacked_extra_state(objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,13 +190,12 @@ def unstacked_extra_state(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stacked_extra_state(
-    weights: Mapping[str, LazyTensor], entries: Mapping[str, Any], by_layer: bool
+    weights: Mapping[str, LazyTensor], entries: Mapping[str, Any], by_layer: bool, norms_apart: bool = False
 ) -> dict[str, Any]:
     """The sharded objects that GPTModel asks for: one for each module with extra state, None unless in `entries`."""
-    kinds = r"linear_\w+|eh_proj" + r"|\w+norm" * by_layer
-    has_state = re.compile(rf"\.({kinds})\.weight$")
-    modules = filter(has_state.search, state_dict_keys(weights))
-    every = {name.removesuffix("weight") + "_extra_state": None for name in modules} | dict(entries)
+    has_state = re.compile(r"(.*\.(?:linear_\w+|eh_proj|\w+norm)\.)weight|(.*\.core_attention\.)softmax_offset")
+    modules = filter(None, map(has_state.fullmatch, state_dict_keys(weights, norms_apart)))
+    every = dict.fromkeys(f"{each[1] or each[2]}_extra_state" for each in modules) | dict(entries)
     objects: dict[str, Any] = {}
     for key, shape, grid in _grids(every, None if by_layer else count_layers(weights)):
         for index, name in grid.items():

@@ -55,7 +55,9 @@ def _is_class(kind: str, name: str) -> bool:
 
 def changes_in(record: Record) -> list[str]:
     """What in the record is known to change the result, although no setting of ours can express it."""
-    return [*_set_in(record, CHANGES), *(f"the class {name}" for name in record.classes if _is_class("changing", name))]
+    is_yarn = record.fields.get("position_embedding_type") == "yarn"
+    changes = {name: neutral for name, neutral in CHANGES.items() if not (is_yarn and name.startswith("yarn_"))}
+    return [*_set_in(record, changes), *(f"the class {name}" for name in record.classes if _is_class("changing", name))]
 
 
 def account_for_record(record: Record, target: str, ledger: Ledger) -> None:
@@ -71,8 +73,12 @@ def account_for_record(record: Record, target: str, ledger: Ledger) -> None:
 
 def account_for_config(config: Mapping[str, Any], family: Family, ledger: Ledger) -> None:
     """Call this when a Hugging Face model is described to Megatron by its family's table."""
+    _report(unknown_fields(config, family), ledger)
+
+
+def unknown_fields(config: Mapping[str, Any], family: Family) -> list[str]:
     known = {*HARMLESS_IN_HF, *family.harmless, *(field.name for field in family.fields)}
-    _report(sorted(name for name, value in config.items() if name not in known and value is not None), ledger)
+    return sorted(name for name, value in config.items() if name not in known and value is not None)
 
 
 def _report(names: list[str], ledger: Ledger) -> None:

@@ -18,12 +18,12 @@ from shardbook.checkpoint import Arrangement, Checkpoint, Objects, Parallel, Ran
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.formats.rank_files import stated_parallel
 from shardbook.formats.torchfile.state_dicts import is_weight, tensors_and_objects
-from shardbook.models.families import FAMILIES
 from shardbook.models.keys import count_layers, respelled
 from shardbook.models.optimizer import PER_WEIGHT_STATE
 from shardbook.models.parts import usual_part
 from shardbook.models.record import is_gated
 from shardbook.models.settings import Settings, with_one_width
+from shardbook.models.tables import all_families
 from shardbook.tensors import LazyTensor, StoredTensor, concatenate
 
 Entries = dict[str, Any]
@@ -62,7 +62,7 @@ def split_rule(name: str, entries: Mapping[str, Any], fields: Mapping[str, Any])
     """How ranks split the weight or moment `name` of a state dict, or None if each has all of it."""
     moment = PER_WEIGHT_STATE.fullmatch(name)
     key = _NUMBERS.sub("0", respelled(moment[2] if moment else name))
-    for row in (row for family in FAMILIES for row in family.weights):
+    for row in (row for family in all_families() for row in family.weights):
         if row.split is not None and key == _first_name(row.megatron):
             return Split(row.split, 1 if row.part.fusion or row.split else len(row.hf_names))
     if (axis := usual_part(key).split) is None:

@@ -63,20 +63,20 @@ class Part(NamedTuple):
         return self.shape and tuple(length_of(each, settings) for each in self.shape)  # type: ignore[return-value]
 
 
-def _query_rows(settings: Settings) -> int:
+def query_rows(settings: Settings) -> int:
     return int(settings["num_attention_heads"] * settings["kv_channels"])
 
 
-def _key_rows(settings: Settings) -> int:
+def key_rows(settings: Settings) -> int:
     return int(settings["num_query_groups"] * settings["kv_channels"])
 
 
-def _qkv_rows(settings: Settings) -> int:
-    return _query_rows(settings) + 2 * _key_rows(settings)
+def qkv_rows(settings: Settings) -> int:
+    return query_rows(settings) + 2 * key_rows(settings)
 
 
 #: For each KV group its query heads, its key head and its value head, so that ranks can take whole groups.
-BY_KV_GROUP = Fusion((_query_rows, _key_rows, _key_rows), "num_query_groups")
+BY_KV_GROUP = Fusion((query_rows, key_rows, key_rows), "num_query_groups")
 HIDDEN = "hidden_size"
 
 
@@ -98,15 +98,18 @@ def _mlp(owner: str, width: str) -> dict[str, Part]:
 _USUAL = {
     r"(word_embeddings|output_layer)\.weight": Part(("vocab_size", HIDDEN), 0),
     r"position_embeddings\.weight": Part(("max_position_embeddings", HIDDEN)),
-    r"linear_qkv\.weight": Part((_qkv_rows, HIDDEN), 0, BY_KV_GROUP),
-    r"linear_qkv\.bias": Part((_qkv_rows,), 0, BY_KV_GROUP),
-    r"linear_proj\.weight": Part((HIDDEN, _query_rows), 1),
+    r"linear_qkv\.weight": Part((qkv_rows, HIDDEN), 0, BY_KV_GROUP),
+    r"linear_qkv\.bias": Part((qkv_rows,), 0, BY_KV_GROUP),
+    r"linear_proj\.weight": Part((HIDDEN, query_rows), 1),
     r"(linear_proj|linear_fc2)\.bias": Part((HIDDEN,)),
     **_mlp(r"shared_experts\.", "moe_shared_expert_intermediate_size"),
     **_mlp(r"local_experts\.[^.]+\.", "moe_ffn_hidden_size"),
     **_mlp("", "ffn_hidden_size"),
     r"router\.weight": Part(("num_moe_experts", HIDDEN)),
-    r"(layer_norm_|final_layernorm\.)(weight|bias)": Part((HIDDEN,)),
+    r"router\.(expert_)?bias": Part(("num_moe_experts",)),
+    r"shared_experts\.gate_weight": Part((lambda settings: 1, HIDDEN)),
+    r"core_attention\.softmax_offset": Part(("num_attention_heads",), 0),
+    r"(layer_norm_|(final|post)_layernorm\.)(weight|bias)": Part((HIDDEN,)),
     r"[qk]_layernorm\.weight": Part(("kv_channels",)),
 }
 

@@ -1,14 +1,29 @@
 """A Megatron checkpoint's own record of its architecture, which each framework keeps and spells in its own way."""
 
+import contextlib
 import enum
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError
 from shardbook.models.ledger import Ledger
-from shardbook.models.settings import NUMBERS, REQUIRED, SIZES, TIED, TRAITS, ZERO_CENTRED, Settings, positive, whole
+from shardbook.models.settings import (
+    NUMBERS,
+    REQUIRED,
+    SIZES,
+    TIED,
+    TRAITS,
+    YARN,
+    ZERO_CENTRED,
+    Settings,
+    positive,
+    whole,
+)
+from shardbook.models.table import Family
+from shardbook.models.tables import all_families
 
 Fields = Mapping[str, Any]
 
@@ -33,19 +48,13 @@ _LLAMA3_FLAGS = ("scale_positional_embedding", "use_rope_scaling", "rope_scaling
 _LINEAR_FACTORS = ("seq_len_interpolation_factor", "rotary_seq_len_interpolation_factor")
 ROPE_FACTOR = "the RoPE scaling factor"
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-YARN = {
-    "original_max_position_embeddings": 4096,
-    "beta_fast": 32.0,
-    "beta_slow": 1.0,
-    "mscale": 1.0,
-    "mscale_all_dim": 0.0,
-}
 #: Every name whose meaning the code in this file knows.
 NAMES_READ = {
     *(*TRAITS, *SIZES, *NUMBERS, *NEMO_NAMES.values(), *(name for names in _OTHER_NAMES.values() for name in names)),
     *(*_ACTIVATION_FLAGS, *_TANH_FLAGS, "activation_func", "gated_linear_unit", ZERO_CENTRED, "apply_layernorm_1p"),
     *(*_LLAMA3_FLAGS, *LLAMA3_ROPE, "old_context_len", "scale_factor", "rope_scaling_factor", *_LINEAR_FACTORS),
     *(*YARN, "rope_type", "rotary_scaling_factor", "use_rotary_position_embeddings", "window_size"),
+    *(*(f"yarn_{name}" for name in YARN), "yarn_correction_range_round_to_int"),
     *("untie_embeddings_and_output_weights", "group_query_attention", "tokenizer_type"),
 }
 
@@ -62,8 +71,10 @@ class Record(NamedTuple):
 
     framework: Framework
     fields: Fields
-    #: The dotted names of the classes that built the model.
+    #: The dotted names of the classes that built the model, but for those that `family` accounts for.
     classes: tuple[str, ...] = ()
+    #: The family whose own class or layer spec built it. `fields` then state what that does in code.
+    family: Family | None = None
 
 
 def record_of(checkpoint: Checkpoint) -> Record | None:
@@ -82,8 +93,26 @@ def record_of(checkpoint: Checkpoint) -> Record | None:
     for framework, fields in candidates.items():
         if isinstance(fields, Mapping) and all(name in fields for name in REQUIRED):
             classes = (fields.get("target"), fields.get("_target_"), config.get("_target_"))
-            return Record(framework, fields, tuple(dict.fromkeys(each for each in classes if isinstance(each, str))))
+            names = tuple(dict.fromkeys(each for each in classes if isinstance(each, str)))
+            return _with_family(Record(framework, fields, names))
     return None
+
+
+def _with_family(record: Record) -> Record:
+    specs = {name: record.fields.get(name) for name in ("name", "transformer_layer_spec")}  # NeMo 1's, and the others'
+    specs = {name: each.get("_target_") if isinstance(each, Mapping) else each for name, each in specs.items()}
+    for family in all_families():
+        own = [
+            each for each in (*record.classes, *specs.values()) if re.fullmatch(family.built_by or "(?!)", str(each))
+        ]
+        # A record that the family does not understand stays as it is, and so its class is refused or reported.
+        with contextlib.suppress(CheckpointError, KeyError, TypeError, ValueError):
+            if own:
+                fields = {**family.as_recorded(record.fields), **{name: None for name in specs if specs[name] in own}}
+                return Record(
+                    record.framework, fields, tuple(each for each in record.classes if each not in own), family
+                )
+    return record
 
 
 def is_gated(fields: Fields) -> bool:
@@ -116,7 +145,10 @@ def read_settings(fields: Fields, ledger: Ledger) -> Settings:
         settings["position_embedding_type"] = "rope"
     if fields.get("tokenizer_type") not in (None, "TikTokenizer"):
         settings.pop("vocab_size", None)  # other tokenizers ignore it, and `vocabulary` has a rule for NullTokenizer
-    rope = _latent_rope(fields) if fields.get("multi_latent_attention") else _rope(fields, ledger)
+    if fields.get("multi_latent_attention"):
+        rope = _latent_rope(fields)
+    else:
+        rope = _yarn(fields, ledger) if settings.get("position_embedding_type") == "yarn" else _rope(fields, ledger)
     return settings | _norm(fields) | _activation(fields) | rope | _window(fields)
 
 
@@ -135,9 +167,9 @@ def _activation(fields: Fields) -> Settings:
         if isinstance(function, Mapping):
             is_tanh |= function.get("approximate") == "tanh"
             function = function.get("_target_")
-        name = str(getattr(function, "name", function)).rpartition(".")[2]
+        name = str(getattr(function, "name", function)).rpartition(".")[2].replace("fast_gelu", "openai_gelu")
         if fields.get("gated_linear_unit"):
-            gated = {"silu": "swiglu", "gelu": "geglu", "openai_gelu": "openai-geglu"}
+            gated = {"silu": "swiglu", "gelu": "geglu", "openai_gelu": "openai-geglu", "quick_gelu": "quick-geglu"}
             name = gated.get(name, f"gated {name}")
     elif fields.get("activation"):
         name = str(fields["activation"]).removeprefix("fast-")
@@ -170,6 +202,28 @@ def _rope(fields: Fields, ledger: Ledger) -> Settings:
     if linear:
         return {"rope_scaling": {"rope_type": "linear", "factor": positive(ROPE_FACTOR, linear)}}
     return {"rope_scaling": None} if any(name in fields for name in (*_LLAMA3_FLAGS, *_LINEAR_FACTORS)) else {}
+
+
+def _yarn(fields: Fields, ledger: Ledger) -> Settings:
+    """YaRN with ordinary attention. Megatron-LM's arguments have some of its settings without the prefix."""
+
+    def number(name: str, default: float | None) -> float | None:
+        value = fields.get(f"yarn_{name}", fields.get(name))
+        return default if value is None else value and positive(name, value)
+
+    factor = number("rotary_scaling_factor", 1.0) or 1.0
+    scaling = {name: number(name, usual) for name, usual in YARN.items() if not name.startswith("mscale")}
+    scaling["original_max_position_embeddings"] = whole("YaRN's length", scaling["original_max_position_embeddings"])
+    scale, for_all = number("mscale", None), number("mscale_all_dim", None)
+    if scale is not None and for_all is not None and (scale, for_all) != (1, 0) and factor > 1:
+        scaling["attention_factor"] = (1 + 0.1 * scale * math.log(factor)) / (1 + 0.1 * for_all * math.log(factor))
+        ledger.note(
+            f"With mscale={scale:g} and mscale_all_dim={for_all:g}, Megatron's YaRN does not scale the attention as "
+            "published models expect. The config's attention_factor says what Megatron computed."
+        )
+    if fields.get("yarn_correction_range_round_to_int") is False:
+        scaling["truncate"] = False
+    return {"position_embedding_type": "rope", "rope_scaling": {"rope_type": "yarn", "factor": factor, **scaling}}
 
 
 def _latent_rope(fields: Fields) -> Settings:

@@ -4,6 +4,7 @@ Settings have Megatron Core's names where it has one.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from shardbook.errors import CheckpointError
@@ -28,6 +29,17 @@ _OF_EXPERTS: Settings = {
 _OF_LATENTS: Settings = dict.fromkeys(
     ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
 )
+#: What Megatron Core has no setting for. NeMo and Megatron-Bridge do it in a class of the family's own.
+IN_CODE: Settings = {
+    "apply_embedding_scaling": False,  # by the square root of the hidden size
+    "post_layernorm": False,  # a norm after the attention and one after the MLP, besides those before them
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "rotary_base_local": None,  # for the layers with a window, whose RoPE is then never scaled
+    "qk_norm_across_heads": False,
+    "parallel_attention": False,  # the attention and the MLP both read the layer's input
+    "new_decoder_architecture": False,  # and each has its own norm
+}
 #: The settings that change what a model computes, with the values that Megatron assumes. A family must say how it
 #: stores or fixes each one that has another value, so nothing here can be lost unnoticed.
 TRAITS: Settings = {
@@ -43,7 +55,7 @@ TRAITS: Settings = {
     "rotary_percent": 1.0,
     "rotary_interleaved": False,
     "no_rope_freq": None,
-    "window_attn_skip_freq": None,
+    "window_attn_skip_freq": None,  # a 1 for each layer that has the window and a 0 for the others; None if all have
     "qk_layernorm": False,
     "qk_l2_norm": False,
     "softmax_scale": None,
@@ -62,6 +74,15 @@ TRAITS: Settings = {
     "mtp_num_layers": None,
     **_OF_EXPERTS,
     **_OF_LATENTS,
+    **IN_CODE,
+}
+#: The RoPE settings of YaRN, with the values that Megatron assumes.
+YARN = {
+    "original_max_position_embeddings": 4096,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.0,
 }
 REQUIRED = ("num_layers", "hidden_size", "num_attention_heads")
 SIZES = (
@@ -129,8 +150,7 @@ def completed(stated: Settings) -> Settings:
     if heads % settings["num_query_groups"]:
         raise CheckpointError(f"{heads} attention heads do not divide into {settings['num_query_groups']} KV groups.")
     settings["add_qkv_bias"] = bool(settings["add_qkv_bias"]) and not settings["add_bias_linear"]
-    if not settings["sliding_window"]:
-        settings["window_attn_skip_freq"] = None
+    settings |= _attention_settings(settings)
     if isinstance(settings["no_rope_freq"], list) and not any(settings["no_rope_freq"]):
         settings["no_rope_freq"] = None
     if experts:
@@ -138,12 +158,28 @@ def completed(stated: Settings) -> Settings:
     return settings | _OF_EXPERTS | {"moe_ffn_hidden_size": None}
 
 
+def _attention_settings(settings: Settings) -> Settings:
+    found: Settings = {
+        name: positive(name, settings[name]) if settings[name] else None
+        for name in ("softmax_scale", "attn_logit_softcapping", "final_logit_softcapping", "rotary_base_local")
+    }
+    found["rotary_percent"] = positive("rotary_percent", settings["rotary_percent"])
+    if scale := found["softmax_scale"]:  # it is computed in several ways, which differ in the last digit
+        is_usual = not settings["multi_latent_attention"] and math.isclose(scale**-2, settings["kv_channels"])
+        found["softmax_scale"] = None if is_usual else float(f"{scale:.12g}")
+    windows = _pattern(settings, "window_attn_skip_freq", lambda layer, step: (layer + 1) % step != 0)
+    found["window_attn_skip_freq"] = windows if settings["sliding_window"] and not all(windows or ()) else None
+    return found
+
+
 def _expert_settings(settings: Settings) -> Settings:
     found: Settings = {
         "moe_router_topk": settings["moe_router_topk"] or 2,
         "moe_ffn_hidden_size": settings["moe_ffn_hidden_size"] or settings["ffn_hidden_size"],
-        "moe_layer_freq": expert_pattern(settings["moe_layer_freq"], settings["num_layers"]),
+        "moe_layer_freq": None,
     }
+    if settings["moe_layer_freq"] != 1:
+        found["moe_layer_freq"] = _pattern(settings, "moe_layer_freq", lambda layer, step: layer % step == 0)
     if settings["moe_router_group_topk"] in (None, settings["moe_router_num_groups"]):  # no group is ruled out
         found |= {"moe_router_num_groups": None, "moe_router_group_topk": None}
     factor = positive("moe_router_topk_scaling_factor", settings["moe_router_topk_scaling_factor"] or 1)
@@ -153,16 +189,17 @@ def _expert_settings(settings: Settings) -> Settings:
     return found
 
 
-def expert_pattern(frequency: Any, layers: int) -> list[int] | None:
-    """Megatron's ``moe_layer_freq`` as a list, or None where it says that every layer is alike."""
-    if frequency in (None, 1):
+def _pattern(settings: Settings, name: str, is_chosen: Callable[[int, int], bool]) -> list[int] | None:
+    """A setting that chooses layers, as a list. Megatron also takes a step, whose meaning `is_chosen` gives."""
+    value, layers = settings[name], settings["num_layers"]
+    if value is None:
         return None
-    if not isinstance(frequency, list | tuple):
-        step = whole("moe_layer_freq", frequency)
-        return [int(layer % step == 0) for layer in range(layers)]
-    if len(frequency) != layers or any(each not in (0, 1) for each in frequency):
-        raise CheckpointError(f"Expected a 0 or a 1 for each of {layers} layers in moe_layer_freq, found {frequency}.")
-    return list(map(int, frequency))
+    if not isinstance(value, list | tuple):
+        step = whole(name, value)
+        return [int(is_chosen(layer, step)) for layer in range(layers)]
+    if len(value) != layers or any(each not in (0, 1) for each in value):
+        raise CheckpointError(f"Expected a 0 or a 1 for each of {layers} layers in {name}, found {value}.")
+    return list(map(int, value))
 
 
 def with_one_width(settings: Settings) -> Settings:
@@ -194,6 +231,11 @@ def expert_layers(settings: Settings) -> list[int]:
 
 def dense_layers(settings: Settings) -> list[int]:
     return sorted(set(every_layer(settings)) - set(expert_layers(settings)))
+
+
+def window_layers(settings: Settings) -> list[int]:
+    pattern = settings["window_attn_skip_freq"]
+    return [layer for layer in every_layer(settings) if settings["sliding_window"] and (not pattern or pattern[layer])]
 
 
 def prediction_layers(settings: Settings) -> list[int]:

@@ -5,10 +5,15 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
+
+from shardbook.geometry import Box
 from shardbook.models.keys import OUTPUT, respelled
 from shardbook.models.parts import Fusion, Length, Part, usual_part
 from shardbook.models.settings import TIED, Settings, every_layer
 from shardbook.tensors import Computed, LazyTensor, concatenate
+
+Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -17,10 +22,11 @@ class Field:
 
     Args:
         name: The name in config.json.
-        setting: The name of the setting, or None if Megatron has none. Then only `default` can be converted.
+        setting: The name of the setting, or None if Megatron has none. Then only `default` can be converted,
+            unless the field has a `write` and another field's `read` takes it into account.
         default: What transformers assumes when the field is absent.
         values: The setting's value for each value of the field, if they are spelled differently.
-        read: Computes the setting from the field's value and the other settings, if it has to be computed.
+        read: Computes the setting from the whole config and the other settings, if it has to be computed.
         write: Computes the field from the settings, if it has to be computed.
     """
 
@@ -29,7 +35,7 @@ class Field:
     default: Any = None
     values: Mapping[Any, Any] | None = None
     _: KW_ONLY
-    read: Callable[[Any, Settings], Any] | None = None
+    read: Callable[[Config, Settings], Any] | None = None
     write: Callable[[Settings], Any] | None = None
 
 
@@ -44,13 +50,15 @@ class Weight:
     Args:
         megatron: Megatron Core's name for it, with or without Transformer Engine.
         hf: One name; or gate and up, for ``linear_fc1``; or query, key and value, for ``linear_qkv``. One name for
-            ``linear_qkv`` is a weight with all queries, then all keys, then all values.
+            ``linear_qkv`` is a weight with all queries, then all keys, then all values. A name that ends in
+            ``[{expert}]`` is a slice of one tensor that stacks all experts.
         transposed: Whether Hugging Face stores ``[in, out]``, where Megatron stores ``[out, in]``.
         only_if: A setting, or a function of the settings, without which the weight does not exist.
         shape: For each axis of Megatron's weight, the setting or the function of the settings that gives its length.
         split: The axis that tensor parallelism cuts, or None if every rank has the whole weight.
         fusion: How the rows of several Hugging Face weights are interleaved, or None if they follow one another.
         layers: A function of the settings that lists the layers which have the weight. By default all have it.
+        alternating: Whether Hugging Face's one weight has a gate row and an up row in turn.
         float32: Whether the weight keeps its precision when the others are cast.
     """
 
@@ -63,6 +71,7 @@ class Weight:
     split: int | None = None
     fusion: Fusion | None = None
     layers: Callable[[Settings], Iterable[int]] = every_layer
+    alternating: bool = False
     float32: bool = False
 
     @property
@@ -90,6 +99,8 @@ class Weight:
     def fuse(self, parts: Sequence[LazyTensor], settings: Settings, name: str = "a weight") -> LazyTensor:
         """Make Megatron's tensor from Hugging Face's. They may also be the weights' moments, scales or LoRA factors."""
         parts, fusion = [_transposed(part) if self.transposed else part for part in parts], self.part.fusion
+        if self.alternating:
+            parts = [_every_other_row(parts[0], first) for first in (0, 1)]
         if fusion is None:
             return concatenate(parts, 0, name)
         return fusion.interleave(fusion.cut(parts[0], settings) if len(parts) == 1 else parts, settings, name)
@@ -99,7 +110,7 @@ class Weight:
         fusion = self.part.fusion
         parts = fusion.separate(fused, settings) if fusion else fused.split(0, len(self.hf_names))
         if len(self.hf_names) == 1:
-            parts = [concatenate(parts)]
+            parts = [_rows_in_turn(fused.split(0, 2)) if self.alternating else concatenate(parts)]
         return [_transposed(part) if self.transposed else part for part in parts]
 
 
@@ -107,6 +118,26 @@ def _transposed(tensor: LazyTensor) -> LazyTensor:
     # Rows of the result are columns in the file. Reading sparsely skips what lies between them.
     view = tensor.permute(1, 0)
     return Computed(view.shape, view.dtype, lambda box: view.read_box(box, sparse=True), [tensor])
+
+
+def _with_rows(box: Box, start: int, stop: int) -> Box:
+    return Box((start, *box.offset[1:]), (stop - start, *box.shape[1:]))
+
+
+def _every_other_row(tensor: LazyTensor, first: int) -> LazyTensor:
+    def compute(box: Box) -> torch.Tensor:
+        return tensor.read_box(_with_rows(box, 2 * box.offset[0], 2 * box.end[0]), sparse=True)[first::2]
+
+    return Computed((tensor.shape[0] // 2, *tensor.shape[1:]), tensor.dtype, compute, [tensor])
+
+
+def _rows_in_turn(pair: Sequence[LazyTensor]) -> LazyTensor:
+    def compute(box: Box) -> torch.Tensor:
+        halved = _with_rows(box, box.offset[0] // 2, (box.end[0] + 1) // 2)
+        rows = torch.stack([each.read_box(halved, sparse=True) for each in pair], dim=1).flatten(0, 1)
+        return rows[box.offset[0] % 2 :][: box.shape[0]]
+
+    return Computed((2 * pair[0].shape[0], *pair[0].shape[1:]), pair[0].dtype, compute, pair)
 
 
 @dataclass(frozen=True)
@@ -118,10 +149,14 @@ class Family:
         model_type: The ``model_type`` in config.json.
         architecture: The transformers class.
         fixed: The settings that all its models have, where they are not Megatron's defaults.
-        fields: The settings that config.json states.
+        fields: The settings that config.json states. Of two with the same name, the later counts.
         weights: Its weights.
         buffers: For tensors that are not weights, a regular expression for the name, and what they are.
         as_saved: A function that gives a state dict the names that ``save_pretrained`` would, if they differ.
+        as_read: A function of a config that gives the fields which it spells in another way than `fields` does.
+        built_by: A regular expression for the classes and layer specs by which NeMo and Megatron-Bridge build it.
+        as_recorded: A function that rewrites the record of such a class, so that it states what the class does in
+            code. It raises `ValueError` for a record that it does not understand.
         harmless: Fields of config.json that do not change what the model computes. Unknown fields are reported.
         token_ids: The bos, eos and pad ids that transformers assumes when config.json has none.
         copies: For weights that some files repeat, a regular expression for the copy's name, and the original's name.
@@ -139,12 +174,18 @@ class Family:
     buffers: Mapping[str, str] = field(default_factory=dict)
     as_saved: Callable[[dict[str, LazyTensor]], dict[str, LazyTensor]] = dict
     _: KW_ONLY
+    as_read: Callable[[Config], Config] = lambda config: {}
+    built_by: str | None = None
+    as_recorded: Callable[[Config], Config] = dict
     harmless: Sequence[str] = ()
     token_ids: tuple[int | None, int | None, int | None] = (None, None, None)
     copies: Mapping[str, str] = field(default_factory=dict)
     optional: Sequence[str] = ()
     refusals: Callable[[Settings], Iterable[str]] = lambda settings: ()
     remarks: Callable[[Settings], Iterable[str]] = lambda settings: ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", list({each.name: each for each in self.fields}.values()))
 
     def hf_name(self, megatron: str) -> str:
         """The first Hugging Face name in the row for this Megatron name."""

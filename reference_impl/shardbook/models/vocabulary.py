@@ -43,7 +43,7 @@ def true_size(
     if (stated := recorded or given or 0) > rows:
         raise MismatchError(f"The config has {stated:,} tokens, but the embedding has only {rows:,} rows.")
     size = min(max(stated, tokens or 0, _null_tokens(fields)), rows)
-    if recorded or (given and (_null_tokens(fields) or _are_zero_from(weights, size))):
+    if recorded or _null_tokens(fields) or (given and _are_zero_from(weights, size)):
         return size
     # The run may have added tokens, unless its tokenizer is at hand and would have been padded to these rows.
     multiple, tp = fields.get("make_vocab_size_divisible_by", 128), fields.get("tensor_model_parallel_size", 1)

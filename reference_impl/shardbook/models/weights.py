@@ -1,5 +1,6 @@
 """Between Hugging Face's weights and Megatron's, by a family's table. Every tensor is accounted for."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -8,7 +9,9 @@ from shardbook.geometry import Shape
 from shardbook.models.keys import Tensors, respelled
 from shardbook.models.settings import Settings
 from shardbook.models.table import Family, Weight
-from shardbook.tensors import LazyTensor, dtype_name, zeros
+from shardbook.tensors import LazyTensor, dtype_name, stack, zeros
+
+_SLICE = re.compile(r"(.*)\[\d+\]")
 
 
 class MismatchError(CheckpointError):
@@ -50,13 +53,34 @@ def to_hf(family: Family, settings: Settings, weights: Mapping[str, LazyTensor])
         _require_values(name, weights[name], row.part.shape_for(settings))
         pairs += zip(hf_names, row.unfuse(weights[name], settings), strict=True)
     require_names(family.name, [name for name, _ in pairs], dict(pairs))
-    return dict(pairs)
+    groups: dict[str, list[LazyTensor]] = {}
+    for name, tensor in pairs:
+        groups.setdefault(stored_name(name), []).append(tensor)
+    alone = dict(pairs)
+    return {name: alone[name] if name in alone else stack(group, 0, name) for name, group in groups.items()}
+
+
+def stored_name(name: str) -> str:
+    """The tensor that holds a weight: the weight itself, or the stack of experts that it is a slice of."""
+    return match[1] if name.endswith("]") and (match := _SLICE.fullmatch(name)) else name
+
+
+def _sliced(tensors: Mapping[str, LazyTensor], wanted: list[str], experts: int) -> Tensors:
+    """`tensors`, with each stack of experts that is `wanted` in slices taken apart."""
+    sliced = dict(tensors)
+    for name in {stored_name(each) for each in wanted}.difference(wanted) & tensors.keys():
+        stacked = sliced.pop(name)
+        require_shape(name, stacked, (experts, *stacked.shape[1:]))
+        sliced |= {f"{name}[{expert}]": stacked.select(0, expert) for expert in range(experts)}
+    return sliced
 
 
 def to_megatron(family: Family, settings: Settings, tensors: Mapping[str, LazyTensor]) -> Tensors:
     """Megatron's weights, from Hugging Face's under exactly the names of the table."""
     rows = placed_rows(family, settings)
-    require_names(family.name, [name for each in rows for name in each.hf], tensors)
+    wanted = [name for each in rows for name in each.hf]
+    tensors = _sliced(tensors, wanted, settings["num_moe_experts"])
+    require_names(family.name, wanted, tensors)
     weights = {}
     for row, name, hf_names in rows:
         parts = [tensors[each] for each in hf_names]

@@ -1,12 +1,21 @@
 """Hugging Face's dialect: the names that transformers loads, and config.json."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
 from shardbook.checkpoint import Checkpoint, Dialect, Objects
 from shardbook.errors import CheckpointError
 from shardbook.models import hf_names, keys, quantized, tokenizer, vocabulary
-from shardbook.models.hf_config import choose_family, dtype_fields, family_of, find_family, hf_config, settings_of
+from shardbook.models.hf_config import (
+    choose_family,
+    dtype_fields,
+    family_of,
+    find_family,
+    for_both_versions,
+    hf_config,
+    settings_of,
+)
 from shardbook.models.known_settings import account_for_record
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Model, Request, weights_only, with_gains_shifted
@@ -24,7 +33,7 @@ def has_hf_names(source: Checkpoint, request: Request) -> bool:
 
 def decode(source: Checkpoint, request: Request) -> Model:
     source = _with_config(source, request)
-    family = family_of(source.config)
+    family = family_of(source.config, source.tensors)
     source = hf_names.by_table(source, family, request.ledger)
     settings, files = settings_of(source.config), tokenizer.files_of(source, None, request.ledger)
     if refusals := list(family.refusals(settings)):
@@ -50,7 +59,7 @@ def encode(model: Model, source: Checkpoint, request: Request) -> Checkpoint:
         )
     if model.record:
         account_for_record(model.record, "a config.json", ledger)
-    family = choose_family(settings, find_family(model.base))
+    family = choose_family(settings, find_family(model.base) or (model.record.family if model.record else None))
     for remark in family.remarks(settings):
         ledger.note(remark)
     if shift := bool(settings[ZERO_CENTRED]) - bool(family.fixed.get(ZERO_CENTRED)):
@@ -94,6 +103,8 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
 def _folder(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     if request.is_written:
         tokenizer.warn_if_absent(checkpoint, checkpoint.artifacts)
+        with contextlib.suppress(CheckpointError):  # a config that is only carried need not be understood
+            checkpoint = replace(checkpoint, config=for_both_versions(checkpoint.config, request.ledger))
     return replace(checkpoint, dialect=Dialect.HF, common={}, objects=Objects())
 
 

@@ -10,6 +10,7 @@ from shardbook.errors import CheckpointError, some
 from shardbook.formats.distributed.folder import EXTRAS, RUN_CONFIG
 from shardbook.models import keys, tokenizer, vocabulary
 from shardbook.models.dialects.hf import has_hf_names
+from shardbook.models.families.gemma2 import GEMMA2
 from shardbook.models.hf_config import family_of, stated_settings
 from shardbook.models.keys import EMBEDDING, OUTPUT, TIED_COPY, Tensors
 from shardbook.models.known_settings import KEPT_CONFIG, account_for_config
@@ -17,8 +18,8 @@ from shardbook.models.ledger import Ledger
 from shardbook.models.model import UNTIED, Model, Request, without_copy
 from shardbook.models.optimizer import made_reshardable, without_optimizer
 from shardbook.models.parallel import check_sizes
-from shardbook.models.record import Framework, read_settings, record_of
-from shardbook.models.settings import TIED, Settings, completed, differences
+from shardbook.models.record import Framework, Record, read_settings, record_of
+from shardbook.models.settings import IN_CODE, TIED, Settings, completed, differences
 
 NOUN = "a converted model"
 
@@ -53,11 +54,12 @@ def settings_of(source: Checkpoint, request: Request) -> Settings:
             + "".join(f" {problem}" for problem in source.problems)
         )
     own, given = read_settings(record.fields, ledger) if record else {}, stated_settings(base) if base else {}
-    if record and record.framework is Framework.NEMO and own.get("sliding_window"):
-        own["sliding_window"] = _nemo_window(source, own["sliding_window"], given.get("sliding_window"), ledger)
+    if record and record.framework in (Framework.NEMO, Framework.NEMO_2) and own.get("sliding_window"):
+        own["sliding_window"] = _nemo_window(source, record, own["sliding_window"], given.get("sliding_window"), ledger)
     settings = completed(given | own)
     length = settings["max_position_embeddings"]
-    if not given.get("sliding_window") and length and (settings["sliding_window"] or 0) >= length:
+    is_needed = given.get("sliding_window") or own.get("window_attn_skip_freq")
+    if not is_needed and length and (settings["sliding_window"] or 0) >= length:
         settings["sliding_window"] = None  # it never hid a token
     if given:
         told = completed(given)
@@ -70,13 +72,18 @@ def settings_of(source: Checkpoint, request: Request) -> Settings:
     return settings
 
 
-def _nemo_window(source: Checkpoint, seen: int, given: int | None, ledger: Ledger) -> int:
+def _nemo_window(source: Checkpoint, record: Record, seen: int, given: int | None, ledger: Ledger) -> int:
     """The window that a NeMo config stands for, where Megatron's attention would see `seen` tokens.
 
     NeMo's converter copied ``sliding_window`` into ``window_size``, which then sees one token too many. So did
     Shardbook's first release. What we write now states ``sliding_window`` as well.
     """
-    config = source.config
+    config = record.fields
+    if record.family is GEMMA2:
+        ledger.note(
+            "NeMo's Gemma 2 has its window in the second layer of each pair, and the published model in the first. "
+            "The output follows the published model. On texts no longer than the window, the two agree."
+        )
     if config.get("sliding_window") == seen:
         return seen
     if given in (seen, seen - 1):
@@ -108,6 +115,11 @@ def needs_model(source: Checkpoint, request: Request) -> bool:
 def encode(model: Model, source: Checkpoint, request: Request) -> Checkpoint:
     """A distributed checkpoint of a Hugging Face model. Its config.json travels with it, for the way back."""
     account_for_config(model.base, family_of(model.base), request.ledger)
+    if in_code := [name for name in IN_CODE if model.settings[name]]:
+        request.ledger.note(
+            f"Build this model with the class that Megatron-Bridge or NeMo has for {family_of(model.base).name}. "
+            f"Megatron's plain GPTModel has no {some(in_code, 8)}, and would compute something else."
+        )
     weights = model.weights
     check_sizes(model.settings, weights, request.tp or 1, request.pp or 1)
     if request.tp:
@@ -125,7 +137,8 @@ def sharded(
 ) -> Checkpoint:
     """`checkpoint` with the tensors and objects that GPTModel asks a distributed checkpoint for."""
     by_layer = fields.get("moe_layer_freq") not in (None, 1)  # Megatron stacks layers only if this says all are alike
-    tensors, objects = keys.stacked(weights, by_layer), keys.stacked_extra_state(weights, extra_state, by_layer)
+    layout = by_layer, bool(fields.get("parallel_attention"))
+    tensors, objects = keys.stacked(weights, *layout), keys.stacked_extra_state(weights, extra_state, *layout)
     return with_entries(checkpoint, tensors, objects, Arrangement.SHARDED, prefix)
 
 

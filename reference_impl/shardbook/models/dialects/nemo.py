@@ -13,6 +13,7 @@ from shardbook.formats.rank_files import stated_parallel
 from shardbook.formats.torchfile.state_dicts import MODULE_VERSIONS
 from shardbook.models import keys, parallel, tokenizer, vocabulary
 from shardbook.models.dialects import megatron
+from shardbook.models.families import falcon
 from shardbook.models.hf_config import family_of, settings_of
 from shardbook.models.keys import EMBEDDING
 from shardbook.models.known_settings import KEPT_CONFIG, account_for_config, account_for_record
@@ -72,7 +73,7 @@ def encode(model: Model, source: Checkpoint, request: Request) -> Checkpoint:
 def state_dict(model: Model, source: Checkpoint, request: Request) -> Checkpoint:
     """The model as NeMo's module holds it."""
     result, weights = _described(model, source, request, lay_out=True)
-    entries = keys.state_dict_keys(weights), model.extra_state
+    entries = keys.state_dict_keys(weights, model.settings["parallel_attention"]), model.extra_state
     return megatron.with_entries(_as_mcore(result, request), *entries, Arrangement.STATE_DICT, "model.")
 
 
@@ -168,8 +169,10 @@ def nemo_config(settings: Settings) -> dict[str, Any]:
     """The config of a MegatronGPTModel with these settings. NeMo hands the fields that it does not know to Megatron."""
     if settings["multi_latent_attention"]:
         raise CheckpointError(f"NeMo 1's GPT has no multi-latent attention. {_KEEPS_THE_CONFIG}")
+    if settings["post_layernorm"] or settings["qk_norm_across_heads"] or settings["softmax_type"] != "vanilla":
+        raise CheckpointError(f"NeMo 1 has no layer that computes what this model's layers do. {_KEEPS_THE_CONFIG}")
     settings = with_one_width(settings) | {"moe_layer_freq": settings["moe_layer_freq"]}
-    spelled_apart = {"vocab_size", "sliding_window", "rope_scaling"}
+    spelled_apart = {"vocab_size", "sliding_window", "rope_scaling", *falcon.CUSTOM}
     if settings["moe_ffn_hidden_size"] == settings["ffn_hidden_size"]:
         spelled_apart.add("moe_ffn_hidden_size")
     always = ("normalization", "activation", "position_embedding_type", "add_bias_linear", "rotary_percent")
@@ -192,6 +195,10 @@ def nemo_config(settings: Settings) -> dict[str, Any]:
     }
     if settings[ZERO_CENTRED]:
         config[ZERO_CENTRED] = True
+    if settings["parallel_attention"]:
+        config |= {"name": falcon.SPEC, "mcore_customization_config": {name: settings[name] for name in falcon.CUSTOM}}
+    elif settings["qk_layernorm"] or settings["moe_layer_freq"]:
+        config["name"] = "decoder_block_gpt"  # NeMo's default layer spec ignores these two settings
     if window := settings["sliding_window"]:
         # NeMo ignores the second field. It tells us that the first is not in the sense of NeMo's own converter.
         config |= {"window_size": [window - 1, 0], "sliding_window": window}

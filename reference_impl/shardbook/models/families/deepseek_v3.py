@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from shardbook.models.families.experts import DENSE_MLP, ROUTED_EXPERTS, separate_experts, shared_expert
 from shardbook.models.families.llama import HF, LAYER, LLAMA, MISTRAL, OUTSIDE_LAYERS, llama_fields
-from shardbook.models.families.mixtral import EXPERT, separate_experts
 from shardbook.models.parts import HIDDEN
-from shardbook.models.record import YARN
-from shardbook.models.settings import Settings, dense_layers, every_layer, expert_layers, prediction_layers, whole
-from shardbook.models.table import Family, Field, Weight
+from shardbook.models.settings import YARN, Settings, dense_layers, every_layer, expert_layers, prediction_layers, whole
+from shardbook.models.table import Config, Family, Field, Weight
 
 _MTP = "mtp.layers.{mtp}."
 
@@ -30,13 +29,6 @@ def _attention(megatron: str, hf: str, **facts: Any) -> Weight:
     return Weight(f"{LAYER}self_attention.{megatron}.weight", f"{HF}self_attn.{hf}.weight", **facts)
 
 
-def _mlp(megatron: str, hf: str) -> list[Weight]:
-    return [
-        Weight(f"{megatron}linear_fc1.weight", (f"{hf}gate_proj.weight", f"{hf}up_proj.weight")),
-        Weight(f"{megatron}linear_fc2.weight", f"{hf}down_proj.weight"),
-    ]
-
-
 _Q, _KV, _SHARED = "q_lora_rank", "kv_lora_rank", "moe_shared_expert_intermediate_size"
 _ATTENTION_AND_NORMS = [
     Weight(f"{LAYER}input_layernorm.weight", f"{HF}input_layernorm.weight"),
@@ -51,34 +43,69 @@ _ATTENTION_AND_NORMS = [
     Weight(f"{LAYER}pre_mlp_layernorm.weight", f"{HF}post_attention_layernorm.weight"),
 ]
 _EXPERTS = [
-    Weight(f"{LAYER}mlp.router.weight", f"{HF}mlp.gate.weight"),
+    *ROUTED_EXPERTS,
     Weight(
-        f"{LAYER}mlp.router.expert_bias",
-        f"{HF}mlp.gate.e_score_correction_bias",
-        shape=("num_moe_experts",),
-        float32=True,
+        f"{LAYER}mlp.router.expert_bias", f"{HF}mlp.gate.e_score_correction_bias", layers=expert_layers, float32=True
     ),
-    *_mlp(EXPERT, HF + "mlp.experts.{expert}."),
-    *(replace(row, only_if=_SHARED) for row in _mlp(f"{LAYER}mlp.shared_experts.", f"{HF}mlp.shared_experts.")),
-]
-_PREDICTION = [
-    Weight(f"{_MTP}enorm.weight", f"{HF}enorm.weight", shape=(HIDDEN,)),
-    Weight(f"{_MTP}hnorm.weight", f"{HF}hnorm.weight", shape=(HIDDEN,)),
-    Weight(f"{_MTP}eh_proj.weight", f"{HF}eh_proj.weight", shape=(HIDDEN, lambda each: 2 * each[HIDDEN]), split=0),
-    Weight(f"{_MTP}final_layernorm.weight", f"{HF}shared_head.norm.weight"),
-    *(
-        replace(row, megatron=row.megatron.replace(LAYER, f"{_MTP}transformer_layer."))
-        for row in (*_ATTENTION_AND_NORMS, *_EXPERTS)
-    ),
+    *shared_expert("shared_experts"),
 ]
 
 
-def _dense_first(count: Any, settings: Settings) -> list[int]:
-    count = count and whole("first_k_dense_replace", count)
-    return [int(layer >= count) for layer in every_layer(settings)]
+def weights_around(attention_and_norms: list[Weight]) -> list[Weight]:
+    """All the rows of a model that differs from DeepSeek-V3 only in its attention."""
+    prediction = [
+        Weight(f"{_MTP}enorm.weight", f"{HF}enorm.weight", shape=(HIDDEN,)),
+        Weight(f"{_MTP}hnorm.weight", f"{HF}hnorm.weight", shape=(HIDDEN,)),
+        Weight(f"{_MTP}eh_proj.weight", f"{HF}eh_proj.weight", shape=(HIDDEN, lambda each: 2 * each[HIDDEN]), split=0),
+        Weight(f"{_MTP}final_layernorm.weight", f"{HF}shared_head.norm.weight"),
+        *(
+            replace(row, megatron=row.megatron.replace(LAYER, f"{_MTP}transformer_layer."))
+            for row in (*attention_and_norms, *_EXPERTS)
+        ),
+    ]
+    decoder = [*OUTSIDE_LAYERS, *attention_and_norms, *DENSE_MLP, *_EXPERTS]
+    return [*decoder, *(replace(row, layers=prediction_layers) for row in prediction)]
 
 
-def _refusals(settings: Settings) -> Iterator[str]:
+def _dense_first(config: Config, settings: Settings) -> list[int]:
+    count = config["first_k_dense_replace"] and whole("first_k_dense_replace", config["first_k_dense_replace"])
+    return [int(layer >= (count or 0)) for layer in every_layer(settings)]
+
+
+def _shared_width(config: Config, settings: Settings) -> int | None:
+    count = config["n_shared_experts"]
+    return count and whole("n_shared_experts", count) * (settings["moe_ffn_hidden_size"] or 0)
+
+
+def expert_fields(*, experts: int, width: int, dense: int, groups: tuple[int, int], factor: float) -> list[Field]:
+    """The fields for experts that a sigmoid router chooses, with the defaults of one family."""
+
+    def or_else(name: str, setting: str, default: float, absent: float) -> Field:
+        return Field(name, setting, default, write=lambda settings: settings[setting] or absent)
+
+    return [
+        Field("n_routed_experts", "num_moe_experts", experts),
+        Field("num_experts_per_tok", "moe_router_topk", 8),
+        Field("moe_intermediate_size", "moe_ffn_hidden_size", width),
+        Field(
+            "first_k_dense_replace", "moe_layer_freq", dense, read=_dense_first, write=lambda s: len(dense_layers(s))
+        ),
+        Field(
+            "n_shared_experts",
+            _SHARED,
+            1,
+            read=_shared_width,
+            write=lambda s: (s[_SHARED] or 0) // (s["moe_ffn_hidden_size"] or 1),
+        ),
+        or_else("n_group", "moe_router_num_groups", groups[0], 1),
+        or_else("topk_group", "moe_router_group_topk", groups[1], 1),
+        or_else("routed_scaling_factor", "moe_router_topk_scaling_factor", factor, 1.0),
+        or_else("num_nextn_predict_layers", "mtp_num_layers", 0, 0),
+        Field("norm_topk_prob", None, True),
+    ]
+
+
+def routing_refusals(settings: Settings) -> Iterator[str]:
     chosen, groups = settings["moe_router_topk"], settings["moe_router_group_topk"]
     if groups and chosen // groups != 2:
         yield (
@@ -87,6 +114,10 @@ def _refusals(settings: Settings) -> Iterator[str]:
         )
     if chosen == 1:
         yield "moe_router_topk=1 (transformers scales the one expert's weight to 1, and Megatron does not)"
+
+
+def _refusals(settings: Settings) -> Iterator[str]:
+    yield from routing_refusals(settings)
     scaling = settings["rope_scaling"] or {}
     scales = scaling.get("mscale", 1), scaling.get("mscale_all_dim", 0)
     is_yarn = scaling.get("rope_type") == "yarn" and scaling.keys() <= {"rope_type", "factor", *YARN}
@@ -108,51 +139,21 @@ DEEPSEEK_V3 = Family(
     architecture="DeepseekV3ForCausalLM",
     fixed={**MISTRAL.fixed, "multi_latent_attention": True, "qk_layernorm": True},
     fields=[
-        *(
-            each
-            for each in llama_fields(groups=128, positions=4096, epsilon=1e-6, theta=1e4)
-            if each.name != "head_dim"
-        ),
+        *llama_fields(groups=128, positions=4096, epsilon=1e-6, theta=1e4, without=["head_dim"]),
         Field("q_lora_rank", _Q, 1536),
         Field("kv_lora_rank", _KV, 512),
         Field("qk_nope_head_dim", "qk_head_dim", 128),
         Field("qk_rope_head_dim", "qk_pos_emb_head_dim", 64),
         Field("v_head_dim", "v_head_dim", 128),
-        Field("n_routed_experts", "num_moe_experts", 256),
-        Field("num_experts_per_tok", "moe_router_topk", 8),
-        Field("moe_intermediate_size", "moe_ffn_hidden_size", 2048),
-        Field("first_k_dense_replace", "moe_layer_freq", 3, read=_dense_first, write=lambda s: len(dense_layers(s))),
-        Field(
-            "n_shared_experts",
-            _SHARED,
-            1,
-            read=lambda count, s: count and whole("n_shared_experts", count) * (s["moe_ffn_hidden_size"] or 0),
-            write=lambda s: (s[_SHARED] or 0) // (s["moe_ffn_hidden_size"] or 1),
-        ),
-        Field("n_group", "moe_router_num_groups", 8, write=lambda s: s["moe_router_num_groups"] or 1),
-        Field("topk_group", "moe_router_group_topk", 4, write=lambda s: s["moe_router_group_topk"] or 1),
-        Field(
-            "routed_scaling_factor",
-            "moe_router_topk_scaling_factor",
-            2.5,
-            write=lambda s: s["moe_router_topk_scaling_factor"] or 1.0,
-        ),
-        Field("num_nextn_predict_layers", "mtp_num_layers", 0, write=lambda s: s["mtp_num_layers"] or 0),
+        *expert_fields(experts=256, width=2048, dense=3, groups=(8, 4), factor=2.5),
         # transformers ignores these two, but serving engines read them.
         Field("scoring_func", "moe_router_score_function", "sigmoid", values={"sigmoid": "sigmoid"}),
         Field("topk_method", "moe_router_enable_expert_bias", "noaux_tc", values={"noaux_tc": True}),
-        Field("norm_topk_prob", None, True),
         Field("rope_interleave", None, True),
         Field("attention_bias", None, False),
         Field("moe_layer_freq", None, 1),
     ],
-    weights=[
-        *OUTSIDE_LAYERS,
-        *_ATTENTION_AND_NORMS,
-        *(replace(row, layers=dense_layers) for row in _mlp(f"{LAYER}mlp.", f"{HF}mlp.")),
-        *(replace(row, layers=expert_layers) for row in _EXPERTS),
-        *(replace(row, layers=prediction_layers) for row in _PREDICTION),
-    ],
+    weights=weights_around(_ATTENTION_AND_NORMS),
     buffers=LLAMA.buffers,
     as_saved=separate_experts,
     harmless=("head_dim", "qk_head_dim", "ep_size", "aux_loss_alpha", "seq_aux"),
@@ -165,3 +166,6 @@ DEEPSEEK_V3 = Family(
     refusals=_refusals,
     remarks=_remarks,
 )
+
+#: The same model under a type of its own, which transformers loads only with the code that is published beside it.
+KIMI_K2 = replace(DEEPSEEK_V3, name="Kimi K2", model_type="kimi_k2")

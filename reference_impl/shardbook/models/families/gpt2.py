@@ -4,7 +4,7 @@ from shardbook.models.families.llama import FC1, FC2, PROJ, QKV
 from shardbook.models.table import Family, Field, Weight
 
 _BLOCK = "transformer.h.{layer}."
-_ACTIVATIONS = dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "openai-gelu") | {"gelu": "gelu"}
+GELUS = dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "openai-gelu") | {"gelu": "gelu"}
 
 GPT2 = Family(
     name="GPT-2",
@@ -18,7 +18,7 @@ GPT2 = Family(
         Field("n_head", "num_attention_heads", 12),
         Field("n_positions", "max_position_embeddings", 1024),
         Field("vocab_size", "vocab_size", 50257),
-        Field("activation_function", "activation", "gelu_new", values=_ACTIVATIONS),
+        Field("activation_function", "activation", "gelu_new", values=GELUS),
         Field("layer_norm_epsilon", "layernorm_epsilon", 1e-5),
         Field("tie_word_embeddings", "share_embeddings_and_output_weights", True),
         Field("initializer_range", "init_method_std", 0.02),

@@ -1,5 +1,6 @@
 """Llama, and the two families that differ from it in one setting each. Other tables borrow its rows."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from shardbook.models.table import Family, Field, Weight
@@ -11,10 +12,17 @@ _ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pyto
 
 
 def llama_fields(
-    *, groups: int | None, positions: int, epsilon: float, theta: float, head: int | None = None, tied: bool = False
+    *,
+    groups: int | None,
+    positions: int,
+    epsilon: float,
+    theta: float,
+    head: int | None = None,
+    tied: bool = False,
+    without: Collection[str] = (),
 ) -> list[Field]:
     """The fields of a Llama-like config. transformers has other defaults for each family."""
-    return [
+    fields = [
         Field("num_hidden_layers", "num_layers"),
         Field("hidden_size", "hidden_size"),
         Field("intermediate_size", "ffn_hidden_size"),
@@ -31,10 +39,18 @@ def llama_fields(
         Field("rms_norm_eps", "layernorm_epsilon", epsilon),
         Field("rope_theta", "rotary_base", theta),
     ]
+    return [field for field in fields if field.name not in without]
 
 
-def _qkv(kind: str, only_if: str | None = None) -> Weight:
+def qkv(kind: str, only_if: str | None = None) -> Weight:
     return Weight(QKV + kind, tuple(f"{HF}self_attn.{each}_proj.{kind}" for each in "qkv"), only_if=only_if)
+
+
+def gated_mlp(megatron: str = f"{LAYER}mlp.", hf: str = f"{HF}mlp.", kind: str = "weight") -> list[Weight]:
+    return [
+        Weight(f"{megatron}linear_fc1.{kind}", (f"{hf}gate_proj.{kind}", f"{hf}up_proj.{kind}")),
+        Weight(f"{megatron}linear_fc2.{kind}", f"{hf}down_proj.{kind}"),
+    ]
 
 
 OUTSIDE_LAYERS = [
@@ -42,18 +58,23 @@ OUTSIDE_LAYERS = [
     Weight("decoder.final_layernorm.weight", "model.norm.weight"),
     Weight("output_layer.weight", "lm_head.weight"),
 ]
-ATTENTION_AND_NORMS = [
+ATTENTION = [
     Weight(f"{QKV}layer_norm_weight", f"{HF}input_layernorm.weight"),
-    _qkv("weight"),
+    qkv("weight"),
     Weight(f"{PROJ}weight", f"{HF}self_attn.o_proj.weight"),
-    Weight(f"{FC1}layer_norm_weight", f"{HF}post_attention_layernorm.weight"),
 ]
-_WITHOUT_BIASES = [
-    *OUTSIDE_LAYERS,
-    *ATTENTION_AND_NORMS,
-    Weight(f"{FC1}weight", (f"{HF}mlp.gate_proj.weight", f"{HF}mlp.up_proj.weight")),
-    Weight(f"{FC2}weight", f"{HF}mlp.down_proj.weight"),
+ATTENTION_AND_NORMS = [*ATTENTION, Weight(f"{FC1}layer_norm_weight", f"{HF}post_attention_layernorm.weight")]
+ATTENTION_BIASES = [
+    qkv("bias", only_if="add_bias_linear"),
+    Weight(f"{PROJ}bias", f"{HF}self_attn.o_proj.bias", only_if="add_bias_linear"),
 ]
+QK_NORMS = [
+    Weight(
+        f"{LAYER}self_attention.{each}_layernorm.weight", f"{HF}self_attn.{each}_norm.weight", only_if="qk_layernorm"
+    )
+    for each in "qk"
+]
+_WITHOUT_BIASES = [*OUTSIDE_LAYERS, *ATTENTION_AND_NORMS, *gated_mlp()]
 
 LLAMA = Family(
     name="Llama",
@@ -67,10 +88,8 @@ LLAMA = Family(
     ],
     weights=[
         *_WITHOUT_BIASES,
-        _qkv("bias", only_if="add_bias_linear"),
-        Weight(f"{PROJ}bias", f"{HF}self_attn.o_proj.bias", only_if="add_bias_linear"),
-        Weight(f"{FC1}bias", (f"{HF}mlp.gate_proj.bias", f"{HF}mlp.up_proj.bias"), only_if="add_bias_linear"),
-        Weight(f"{FC2}bias", f"{HF}mlp.down_proj.bias", only_if="add_bias_linear"),
+        *ATTENTION_BIASES,
+        *(replace(row, only_if="add_bias_linear") for row in gated_mlp(kind="bias")),
     ],
     buffers={r"rotary_emb\.inv_freq$": "RoPE frequencies, which the model computes"},
     token_ids=(1, 2, None),
@@ -99,7 +118,7 @@ QWEN2 = replace(
         *llama_fields(groups=32, positions=32768, epsilon=1e-6, theta=1e4),
         Field("use_sliding_window", None, False),
     ],
-    weights=[*_WITHOUT_BIASES, _qkv("bias")],
+    weights=[*_WITHOUT_BIASES, qkv("bias")],
     harmless=("sliding_window", "max_window_layers", "layer_types"),  # they count only with use_sliding_window
     token_ids=(None, None, None),
 )

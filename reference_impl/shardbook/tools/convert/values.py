@@ -7,10 +7,10 @@ from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.models import quantized
 from shardbook.models.dialects import trtllm
 from shardbook.models.dialects.nemo import PRECISIONS
-from shardbook.models.families import FAMILIES
 from shardbook.models.hf_config import dtype_fields
 from shardbook.models.model import Request
 from shardbook.models.optimizer import is_optimizer_state
+from shardbook.models.tables import all_families
 from shardbook.tensors import LazyTensor, checked_cast
 
 
@@ -29,7 +29,7 @@ def cast(source: Checkpoint, request: Request) -> Checkpoint:
     dtype, ledger = request.dtype, request.ledger
     if dtype is None:
         return source
-    rows = [row for family in FAMILIES for row in family.weights if row.float32]
+    rows = [row for family in all_families() for row in family.weights if row.float32]
     precise = tuple(re.sub(r".*\}", "", name) for row in rows for name in (row.megatron, *row.hf_names))
     tensors, done = dict(source.tensors), dict[int, LazyTensor]()
     for name, tensor in source.tensors.items():
