@@ -6,6 +6,7 @@ Megatron takes seconds to import, so one server for each version lives as long a
 import atexit
 import contextlib
 import functools
+import pkgutil
 import subprocess
 import sys
 import sysconfig
@@ -33,8 +34,8 @@ class Loaded(NamedTuple):
 
 
 class Megatron:
-    def __init__(self, peer):
-        command = [peer_python(peer), PEER_CODE / "server.py"]
+    def __init__(self, peer, *modules):
+        command = [peer_python(peer), PEER_CODE / "server.py", *modules]
         self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         atexit.register(self._server.communicate)
 
@@ -60,19 +61,30 @@ class Megatron:
             call = cloudpickle.dumps((function, args))
         return self.run(_call_with_path, world_size, sys_path, call)
 
+    def call(self, name, world_size, *args):
+        """As `run`, for a function of megatron_peer, named as "module.function". Returns the last rank's result."""
+        args = [str(each.absolute()) if isinstance(each, Path) else each for each in args]
+        return self.run(_job, world_size, name, *args)[-1]
+
     def load(self, path):
         """Everything in a checkpoint, as Megatron's own listing and `load` see it."""
-        return Loaded(*self.run(_job, 1, "load", str(Path(path).absolute()))[0])
+        return Loaded(*self.call("jobs.load", 1, Path(path)))
 
     def logits(self, path, hf_config, input_ids, tp=1, pp=1, prefix=""):
         """The float32 logits of a real GPTModel, shaped by a Hugging Face config dict, after it loads `path`."""
-        return self.run(_job, tp * pp, "logits", str(Path(path).absolute()), hf_config, input_ids, tp, pp, prefix)[-1]
+        return self.call("jobs.logits", tp * pp, Path(path), hf_config, input_ids, tp, pp, prefix)
 
 
 @functools.cache
 def megatron(peer="megatron019"):
     """megatron-core 0.19.2, or 0.12.3 for "megatron012"."""
-    return Megatron(peer)
+    return Megatron(peer, "jobs")
+
+
+@functools.cache
+def bridge():
+    """Megatron-Bridge 0.6.2 on megatron-core 0.19.2, with the stand-in for Transformer Engine."""
+    return Megatron("megatron_bridge", "engine", "bridge")
 
 
 @contextlib.contextmanager
@@ -92,9 +104,7 @@ def _call_with_path(sys_path, call):
 
 
 def _job(name, *args):
-    import jobs
-
-    return getattr(jobs, name)(*args)
+    return pkgutil.resolve_name(name)(*args)
 
 
 def _collect(folder, world_size):

@@ -64,6 +64,13 @@ def load_model(folder):
     return model.eval().requires_grad_(False)
 
 
+def eager_logits(folder, input_ids):
+    """The logits with transformers' own attention. PyTorch's, its default, drops Gemma 2's cap on the scores."""
+    model = load_model(folder)
+    model.config._attn_implementation = "eager"
+    return model(input_ids).logits
+
+
 def edit_config(folder, **fields):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))

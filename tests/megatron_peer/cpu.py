@@ -48,15 +48,34 @@ def _bridge_to_newer_libraries():
 
 
 def prepare_model():
-    """What a GPTModel needs besides."""
+    """What a GPTModel needs besides: it allocates on "cuda" by name, and makes streams."""
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
-    CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
-    torch.Tensor.cuda = lambda self, *args, **kwargs: self
+    def on_cpu(make):
+        def made(*args, pin_memory=False, **options):
+            return make(*args, **options | ({"device": "cpu"} if "cuda" in str(options.get("device")) else {}))
+
+        return made
+
+    for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+    CudaRNGStatesTracker.fork = torch.cuda.stream = lambda *args, **kwargs: contextlib.nullcontext()
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    torch.cuda.Stream = torch.cuda.current_stream = _Stream
+    torch.Tensor.record_stream = lambda self, stream: None
+
+
+class _Stream:
+    """Also its own event. On a CPU there is nothing to wait for."""
+
+    def wait_stream(self, *args):
+        return self
+
+    record_event = synchronize = wait_stream
 
 
 def prepare_optimizer():
-    """What a DistributedOptimizer needs besides: it checks type names, and allocates on "cuda" by name."""
+    """What a DistributedOptimizer needs besides `prepare_model`: it checks type names."""
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
     # Without Transformer Engine or Apex, 0.19.2 falls back on torch's Adam, whose state has a tensor named `step`. It
@@ -71,9 +90,4 @@ def prepare_optimizer():
         found = real_type(self, *args, **kwargs)
         return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
-    def on_cpu(make):
-        return lambda *args, **kwargs: make(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
-
     torch.Tensor.type = cuda_type
-    for name in ("tensor", "zeros", "ones", "empty", "full"):
-        setattr(torch, name, on_cpu(getattr(torch, name)))

@@ -1,6 +1,7 @@
 """What the tests ask of real Megatron. Every function here runs on a rank, in the peer's environment."""
 
 import copy
+import re
 from pathlib import Path
 
 import cpu
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing import serialization
-from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 from tagging import tagged
@@ -79,23 +81,44 @@ def sharded_state_dict(model, prefix=""):
     return model.sharded_state_dict(prefix, metadata=metadata)
 
 
-@torch.no_grad()
-def logits(path, hf, input_ids, tp, pp, prefix):
-    """The load is Megatron's own, so a missing weight or `_extra_state` fails as it would in training."""
-    model = build_gpt(hf, tp, pp)
-    loaded = dist_checkpointing.load({"model": sharded_state_dict(model, prefix)}, path)["model"]
-    model.load_state_dict({key.removeprefix(prefix): value for key, value in loaded.items()})
+def load_weights(model, path, prefix=""):
+    """Load as training does, so that a missing weight or `_extra_state` fails. So does a weight that is left over."""
+    wanted = sharded_state_dict(model, prefix)
+    keys = [None] * dist.get_world_size()
+    dist.all_gather_object(keys, {entry.key for entry in nested_values(wanted) if isinstance(entry, ShardedBase)})
+    places = {_either_spec(key) for key in set().union(*keys)}
+    stored = [key for key in dist_checkpointing.load_tensors_metadata(path) if "optimizer." not in key]
+    if left_over := sorted(key for key in stored if _either_spec(key) not in places):
+        raise ValueError(f"The model has no place for {left_over}")
+    loaded = dist_checkpointing.load({"model": wanted}, path)["model"]
+    model.load_state_dict({key.removeprefix(prefix): value for key, value in loaded.items()}, strict=True)
 
+
+def _either_spec(key):
+    """One name for a norm that one layer spec fuses into the next linear layer and the other does not."""
+    key = key.replace(".mlp.linear_fc1.layer_norm_", ".pre_mlp_layernorm.")
+    return re.sub(r"\.linear_(q|kv)_up_proj\.layer_norm_", r".\1_layernorm.", key)
+
+
+@torch.no_grad()
+def forward(model, input_ids):
+    """Run this rank's pipeline stage. The last one's result is the logits."""
     batch, length = input_ids.shape
     if not parallel_state.is_pipeline_first_stage():
-        hidden = torch.empty(length, batch, hf["hidden_size"])
+        hidden = torch.empty(length, batch, model.config.hidden_size)
         dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
         model.set_input_tensor(hidden)
     future = torch.ones(1, 1, length, length).triu(1).bool()
-    out = model(input_ids, torch.arange(length).expand(batch, length), future).contiguous()
-    if parallel_state.is_pipeline_last_stage():
-        return out[..., : hf["vocab_size"]].clone()
-    dist.send(out, parallel_state.get_pipeline_model_parallel_next_rank())
+    out = model.eval()(input_ids, torch.arange(length).expand(batch, length), future).contiguous()
+    if not parallel_state.is_pipeline_last_stage():
+        dist.send(out, parallel_state.get_pipeline_model_parallel_next_rank())
+    return out
+
+
+def logits(path, hf, input_ids, tp, pp, prefix):
+    model = build_gpt(hf, tp, pp)
+    load_weights(model, path, prefix)
+    return forward(model, input_ids)[..., : hf["vocab_size"]].clone()
 
 
 def resume_optimizer(path, hf, tp, lr, sharding_type=None, make_state=True):

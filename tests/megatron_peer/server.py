@@ -1,4 +1,7 @@
-"""Runs in a peer's environment: imports Megatron once, then forks fresh ranks for each job folder named on stdin."""
+"""Runs in a peer's environment: imports Megatron once, then forks fresh ranks for each job folder named on stdin.
+
+The arguments are the modules to import. "engine", which must come first, stands in for Transformer Engine.
+"""
 
 import contextlib
 import gc
@@ -58,7 +61,8 @@ def run_job(folder, world_size):
 
 if __name__ == "__main__":
     cpu.prepare()
-    importlib.import_module("jobs")  # and so Megatron
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
     gc.freeze()
     for line in sys.stdin:
         world_size, folder = line.rstrip("\n").split(" ", 1)

@@ -1,0 +1,87 @@
+"""What the tests ask of real Megatron-Bridge. Every function here runs on a rank, in the peer's environment."""
+
+import os
+import queue
+import sys
+import types
+import typing
+
+import cpu
+import jobs
+import placeholders
+import torch
+import typing_extensions
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.tensor_parallel import layers
+from megatron.core.transformer.moe import moe_utils
+
+#: Bridge imports these for logging, data, other kinds of model and GPU kernels.
+UNUSED = """
+    PIL accelerate comet_ml datasets diffusers einops fla flashinfer hydra megatron.energon mistral_common mlflow
+    modelopt nvidia_resiliency_ext open_clip peft qwen_vl_utils requests six tensorboard timm torchvision
+    transformer_engine transformer_engine_torch triton wandb webdataset
+"""
+#: Set to False for a forward pass, which computes the same without them.
+GPU_ONLY = """
+    apply_rope_fusion bf16 cross_entropy_loss_fusion fp16 gradient_accumulation_fusion masked_softmax_fusion
+    moe_permute_fusion moe_shared_expert_overlap
+"""
+
+
+def _import_bridge():
+    import transformers.modeling_utils  # noqa: F401  it must look for its optional packages before there are placeholders
+
+    typing.override = typing_extensions.override  # Bridge is written for Python 3.12
+    placeholders.add("torch.utils.tensorboard", "torch.utils.tensorboard.writer")
+    sys.meta_path.append(placeholders.Finder("megatron.bridge", UNUSED.split()))
+    import megatron.bridge.training.model_load_save
+
+    return megatron.bridge.AutoBridge
+
+
+AutoBridge = _import_bridge()
+
+
+def _prepare(tp=1, ep=1):
+    cpu.prepare_model()
+    torch.cuda.set_device = torch.cuda.empty_cache = lambda *args: None
+    torch.cuda.get_device_properties = lambda *args: types.SimpleNamespace(major=9, minor=0)
+    torch.cuda.get_rng_state = lambda *args, **kwargs: torch.zeros(16, dtype=torch.uint8)
+    filesystem_async._results_queue = queue.Queue()  # a synchronous save needs no manager process
+    # Bridge's defaults ask for fused kernels. They must pass validation to be saved, and are never called.
+    layers._grad_accum_fusion_available = True
+    for module in (moe_utils, rope_utils):
+        for name, value in list(vars(module).items()):
+            if name.startswith(("fused_permute", "fused_unpermute", "fused_sort", "fused_apply_rotary")) and not value:
+                setattr(module, name, NotImplemented)
+    rank, ranks = str(torch.distributed.get_rank()), str(torch.distributed.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, CUDA_DEVICE_MAX_CONNECTIONS="1")
+    parallel_state.initialize_model_parallel(tp, expert_model_parallel_size=ep)
+
+
+def import_model(source, target):
+    """Convert a Hugging Face folder with Bridge's own mappings, and save it with Bridge's own code."""
+    _prepare()
+    os.chdir(os.path.dirname(source))  # Bridge records the paths that it is given
+    bridge = AutoBridge.from_hf_pretrained(os.path.basename(source))
+    provider = bridge.to_megatron_provider(load_weights=True)
+    provider.finalize()
+    model = provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
+    bridge.save_megatron_model(model, os.path.relpath(target))
+
+
+def logits(path, source, input_ids, tp, ep):
+    """Load `path` into the float32 model that Bridge builds for the config in the Hugging Face folder `source`."""
+    _prepare(tp, ep)
+    provider = AutoBridge.from_hf_pretrained(source).to_megatron_provider(load_weights=False)
+    settings = dict.fromkeys(GPU_ONLY.split(), False)
+    settings |= dict.fromkeys(["params_dtype", "pipeline_dtype", "autocast_dtype"], torch.float32)
+    settings |= {"tensor_model_parallel_size": tp, "expert_model_parallel_size": ep, "parallel_output": False}
+    for name, value in settings.items():
+        setattr(provider, name, value)
+    provider.finalize()
+    (model,) = provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
+    jobs.load_weights(model, path)
+    return jobs.forward(model, input_ids)[..., : provider.vocab_size].clone()
