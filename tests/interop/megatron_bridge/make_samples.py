@@ -55,7 +55,7 @@ CONFIGS = {
     "gpt_oss_bridge": {
         "model_type": "gpt_oss",
         "head_dim": 8,
-        "intermediate_size": 8,
+        "intermediate_size": 12,  # with half the hidden size, Bridge would not transpose gate_up_proj
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
         "sliding_window": 8,

@@ -47,7 +47,7 @@ checkpoint:
   replication: false
   replication_factor: 2
   replication_jump: null
-  save: /tmp/tmp9fpfe3ug/checkpoint
+  save: checkpoint
   save_activations_interval: null
   save_dgrads_interval: null
   save_interval: null
@@ -221,7 +221,7 @@ model:
   expert_tensor_parallel_num_weight_shards: null
   expert_tensor_parallel_size: 1
   external_cuda_graph: false
-  ffn_hidden_size: 24
+  ffn_hidden_size: 12
   finalize_model_grads_func: null
   fine_grained_activation_offloading: false
   fine_grained_offloading_max_inflight_offloads: null
@@ -297,7 +297,7 @@ model:
   linear_num_value_heads: 32
   linear_value_head_dim: 128
   log_max_attention_logit: false
-  make_vocab_size_divisible_by: 64
+  make_vocab_size_divisible_by: 32
   mamba_head_dim: 64
   mamba_num_groups: 8
   mamba_num_heads: null
@@ -317,7 +317,7 @@ model:
   moe_enable_routing_replay: false
   moe_expert_capacity_factor: null
   moe_expert_rank_capacity_factor: null
-  moe_ffn_hidden_size: 24
+  moe_ffn_hidden_size: 12
   moe_flex_dispatcher_backend: deepep
   moe_flex_dispatcher_num_sms: null
   moe_grad_scale_func: null
@@ -489,7 +489,7 @@ model:
   use_transformer_engine_op_fuser: false
   variable_seq_lengths: false
   virtual_pipeline_model_parallel_size: null
-  vocab_size: 64
+  vocab_size: 32
   wgrad_deferral_limit: 0
   window_attn_skip_freq: 2
   window_size:
