@@ -70,21 +70,32 @@ class Megatron:
         """Everything in a checkpoint, as Megatron's own listing and `load` see it."""
         return Loaded(*self.call("jobs.load", 1, Path(path)))
 
-    def logits(self, path, hf_config, input_ids, tp=1, pp=1, prefix=""):
-        """The float32 logits of a real GPTModel, shaped by a Hugging Face config dict, after it loads `path`."""
-        return self.call("jobs.logits", tp * pp, Path(path), hf_config, input_ids, tp, pp, prefix)
+    def logits(self, path, hf_config, input_ids, tp=1, pp=1, ep=1, prefix="", **options):
+        """The float32 logits of a real GPTModel, shaped by a Hugging Face config dict, after it loads `path`.
+
+        `options` go to `jobs.build_gpt`.
+        """
+        options |= {"tp": tp, "pp": pp, "ep": ep}
+        return self.call("jobs.logits", tp * pp * ep, Path(path), hf_config, input_ids, prefix, options)
 
 
-@functools.cache
-def megatron(peer="megatron019"):
-    """megatron-core 0.19.2, or 0.12.3 for "megatron012"."""
-    return Megatron(peer, "jobs")
+#: One for each peer and list of preloaded modules.
+server = functools.cache(Megatron)
 
 
-@functools.cache
+def megatron(peer="megatron019", spec="local"):
+    """megatron-core 0.19.2, or 0.12.3 for "megatron012". With "te", Transformer Engine has a stand-in."""
+    return server(peer, *{"local": ["jobs"], "te": ["engine", "jobs"]}[spec])
+
+
 def bridge():
     """Megatron-Bridge 0.6.2 on megatron-core 0.19.2, with the stand-in for Transformer Engine."""
-    return Megatron("megatron_bridge", "engine", "bridge")
+    return server("megatron_bridge", "engine", "bridge")
+
+
+def gpt_logits(path, hf_config, input_ids, spec="local", tp=1, ep=1, peer="megatron019", **options):
+    """`Megatron.logits` under the "local" layer spec, or Transformer Engine's, "te"."""
+    return megatron(peer, spec).logits(path, hf_config, input_ids, tp=tp, ep=ep, spec=spec, **options)
 
 
 @contextlib.contextmanager

@@ -40,14 +40,15 @@ def save_model(folder, model_type="llama", dtype=torch.float32, **fields):
     """Save a model in which every weight, bias and gain is different."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = _GPT2_SIZES if model_type == "gpt2" else _LLAMA_SIZES
+    sizes = _GPT2_SIZES if model_type in ("gpt2", "gpt_bigcode") else _LLAMA_SIZES
     if TRANSFORMERS < (5,) and "rope_parameters" in fields:
         fields["rope_scaling"] = dict(fields.pop("rope_parameters"))
         fields["rope_theta"] = fields["rope_scaling"].pop("rope_theta")
     config = AutoConfig.for_model(model_type, **{**sizes, "bos_token_id": 1, "eos_token_id": 2, **fields})
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
+    expert_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
+    for parameter in [*model.parameters(), *expert_biases]:
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.3
     model.to(dtype).save_pretrained(folder)
     return folder

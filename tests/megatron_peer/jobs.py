@@ -1,9 +1,12 @@
 """What the tests ask of real Megatron. Every function here runs on a rank, in the peer's environment."""
 
 import copy
+import inspect
 import re
+import sys
 from pathlib import Path
 
+import architectures
 import cpu
 import torch
 import torch.distributed as dist
@@ -12,7 +15,8 @@ from megatron.core.dist_checkpointing import serialization
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from tagging import tagged
 
 
@@ -34,46 +38,87 @@ def load(path):
     return tensors, tagged(dist_checkpointing.load_common_state_dict(path)), tagged(loaded.get("__objects__", {}))
 
 
-def build_gpt(hf, tp=1, pp=1, dtype=torch.float32, vocab_size=None):
-    """This rank's part of the GPTModel that a Hugging Face Llama, Mistral or Qwen2 config describes."""
+def build_gpt(hf, tp=1, pp=1, ep=1, dtype=torch.float32, spec="local", **overrides):
+    """This rank's part of the GPTModel that a Hugging Face config describes.
+
+    `spec` is "local", "te", or a layer spec. `overrides` are fields of the config or arguments of the model.
+    """
     cpu.prepare_model()
-    parallel_state.initialize_model_parallel(tp, pp)
-    config = TransformerConfig(
-        num_layers=hf["num_hidden_layers"],
-        hidden_size=hf["hidden_size"],
-        ffn_hidden_size=hf["intermediate_size"],
-        num_attention_heads=hf["num_attention_heads"],
-        num_query_groups=hf["num_key_value_heads"],
-        kv_channels=hf.get("head_dim"),
-        normalization="RMSNorm",
-        layernorm_epsilon=hf["rms_norm_eps"],
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        add_bias_linear=False,
-        add_qkv_bias=hf.get("model_type") == "qwen2",
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        use_cpu_initialization=True,
-        perform_initialization=False,
-        bf16=dtype == torch.bfloat16,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        tensor_model_parallel_size=tp,
-        pipeline_model_parallel_size=pp,
+    settings = architectures.settings(hf) | {
+        "vocab_size": -(-hf["vocab_size"] // tp) * tp,
+        "transformer_impl": "local" if spec == "local" else "transformer_engine",
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "use_cpu_initialization": True,
+        "perform_initialization": False,
+        "bf16": dtype == torch.bfloat16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "expert_model_parallel_size": ep,
+    }
+    if "num_moe_experts" in settings:
+        settings["moe_grouped_gemm"] = spec == "te"
+        settings["expert_tensor_parallel_size"] = 1 if settings["add_bias_linear"] else tp  # Megatron's own limit
+    settings |= overrides
+    config = _transformer_config(settings)
+    parallel_state.initialize_model_parallel(
+        tp, pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=config.expert_tensor_parallel_size
     )
+    if spec == "local":
+        _complete_the_local_spec(config)
+    if isinstance(spec, str):
+        engine = spec == "te"
+        spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, engine, config.normalization)
+        if settings.get("mtp_num_layers"):
+            settings["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, engine)
     model = GPTModel(
         config,
-        gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm"),
-        vocab_size=vocab_size or -(-hf["vocab_size"] // tp) * tp,
-        max_sequence_length=hf["max_position_embeddings"],
-        position_embedding_type="rope",
-        rotary_base=hf.get("rope_theta") or hf["rope_parameters"]["rope_theta"],
-        share_embeddings_and_output_weights=hf.get("tie_word_embeddings", False),
+        spec,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         parallel_output=False,
+        **_accepted_by(GPTModel, settings),
     )
     return model.to(dtype).eval()
+
+
+def _accepted_by(kind, settings):
+    return {name: settings[name] for name in settings.keys() & inspect.signature(kind).parameters.keys()}
+
+
+def _transformer_config(settings):
+    kind = MLATransformerConfig if settings.get("multi_latent_attention") else TransformerConfig
+    fields = _accepted_by(kind, settings)
+    config = kind(**fields)
+    for name in settings.keys() - fields.keys() - _accepted_by(GPTModel, settings).keys():
+        setattr(config, name, settings[name])  # GPTModel's YaRN and NeMo's Falcon read attributes that are no fields
+    return config
+
+
+class _LatentAttention(DotProductAttention):
+    def __init__(self, *args, k_channels=None, v_channels=None, **kwargs):
+        super().__init__(*args, **kwargs)
+        if v_channels:
+            self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
+
+
+class _ZeroCenteredNorm(torch.nn.LayerNorm):
+    def __init__(self, config, hidden_size, eps):
+        super().__init__(hidden_size, eps)
+
+    def forward(self, x):
+        return torch.nn.functional.layer_norm(x, self.normalized_shape, self.weight + 1, self.bias, self.eps)
+
+
+def _complete_the_local_spec(config):
+    """Its attention refuses the widths that MLA passes, and it needs Apex for a zero-centred norm. No key changes."""
+    chooser = sys.modules.get("megatron.core.models.backends", gpt_layer_specs)  # 0.12 has no backends
+    if config.multi_latent_attention:
+        chooser.DotProductAttention = _LatentAttention
+    if config.layernorm_zero_centered_gamma:
+        chooser.LNImpl = gpt_layer_specs.LNImpl = _ZeroCenteredNorm
 
 
 def sharded_state_dict(model, prefix=""):
@@ -115,8 +160,8 @@ def forward(model, input_ids):
     return out
 
 
-def logits(path, hf, input_ids, tp, pp, prefix):
-    model = build_gpt(hf, tp, pp)
+def logits(path, hf, input_ids, prefix, options):
+    model = build_gpt(hf, **options)
     load_weights(model, path, prefix)
     return forward(model, input_ids)[..., : hf["vocab_size"]].clone()
 
