@@ -64,6 +64,13 @@ def prepare_model():
     torch.cuda.Stream = torch.cuda.current_stream = _Stream
     torch.Tensor.record_stream = lambda self, stream: None
 
+    def all_to_all(out, sent, output_split_sizes=None, input_split_sizes=None, **options):
+        # Megatron makes arrays of these sizes only when it copies them from a GPU.
+        sizes = (None if each is None else list(map(int, each)) for each in (output_split_sizes, input_split_sizes))
+        return exchange(out, sent, *sizes, **options)
+
+    exchange, torch.distributed.all_to_all_single = torch.distributed.all_to_all_single, all_to_all
+
 
 class _Stream:
     """Also its own event. On a CPU there is nothing to wait for."""
