@@ -30,7 +30,8 @@ def test_megatron_loads_every_tensor(folder):
     tensors, _, objects = megatron().load(folder / "model_weights")
     expected = load_file(SOURCE / "expected.safetensors")
     assert_same(tensors, {name.replace("module.", "model.", 1): tensor for name, tensor in expected.items()})
-    assert len(objects) == 8  # the extra state of four linear layers, twice
+    assert sum(".linear_" in key for key in objects) == 8  # the extra state of four linear layers, twice
+    assert any("final_layernorm._extra_state" in key for key in objects)
 
 
 def test_the_real_model_gives_the_reference_logits(folder):
