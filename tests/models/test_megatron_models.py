@@ -116,8 +116,8 @@ def test_a_weight_that_no_row_claims_is_an_error():
     ("fields", "message"),
     [
         ({"moe_mlp_glu_interleave_size": 32}, "moe_mlp_glu_interleave_size=32"),
-        ({"rotary_percentage": 0.5}, "rotary_percent=0.5"),
-        ({"rotary_interleaved": True}, "rotary_interleaved=True"),
+        ({"rotary_percentage": 0.5, "qkv_bias": True}, "rotary_percent=0.5"),
+        ({"rotary_interleaved": True, "bias": True}, "rotary_interleaved=True"),
         ({"transformer_block_type": "post_ln"}, "post_ln"),
         ({"activation": "fast-reglu"}, "activation='reglu'"),
         ({"qkv_bias": True, "window_size": [8, 0]}, "cannot have"),
@@ -184,15 +184,15 @@ def test_gains_stored_minus_one_get_it_back():
 def test_extra_state_follows_its_layer():
     state = {f"decoder.layers.{layer}.mlp.linear_fc1._extra_state": b"fp8 %d" % layer for layer in (0, 1)}
     sharded = for_format(checkpoint_of(llama_weights(), objects=Objects(state)), "torch_dist")
-    assert len(sharded.objects) == 8
+    assert len(sharded.objects) == 9  # four linear layers in each of two layers, and the last norm
     assert sharded.objects["decoder.layers.mlp.linear_fc1._extra_state/shard_1_2"] == b"fp8 1"
     regular = for_format(sharded, "nemo", tp=1)
     assert {name.removeprefix("model."): each for name, each in regular.objects.items() if each} == state
 
 
 def test_a_model_with_no_family_can_still_be_repartitioned():
-    result = for_format(checkpoint_of(llama_weights(), NEMO | {"rotary_percentage": 0.5}), "nemo", tp=2, pp=2)
-    assert (result.config["tensor_model_parallel_size"], result.config["rotary_percentage"]) == (2, 0.5)
+    result = for_format(checkpoint_of(llama_weights(), NEMO | {"headscale": True}), "nemo", tp=2, pp=2)
+    assert (result.config["tensor_model_parallel_size"], result.config["headscale"]) == (2, True)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

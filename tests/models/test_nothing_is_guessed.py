@@ -107,15 +107,15 @@ def config_of(folder):
 def test_an_ordinary_run_has_no_unknown_setting(folder):
     record = record_of(shardbook.open(next(folder.glob("checkpoint*"))))
     assert known_settings.unclassified(record.fields) == []
-    assert bool(known_settings.changes_in(record)) == ("gemma" in folder.name)
+    assert known_settings.changes_in(record) == []
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"apply_embedding_scaling": True}, "apply_embedding_scaling=True"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
         ({"mcore_customization_config": {"parallel_attention": True}}, "mcore_customization_config="),
-        ({"target": "nemo.collections.llm.gpt.model.gemma.GemmaModel"}, "the class .*GemmaModel"),
+        ({"target": "nemo.collections.llm.gpt.model.llama.Llama4Model"}, "the class .*Llama4Model"),
     ],
 )
 def test_a_setting_that_changes_the_result_is_refused_unless_its_record_is_kept(llama, fields, message, tmp_path):
@@ -186,6 +186,7 @@ def test_a_run_config_that_cannot_be_read_is_named(tmp_path):
         ({"vocab_size": 46}, 64, 46),
         ({"vocab_size": 46, "tokenizer_type": "NullTokenizer"}, 40, 47),
         ({"vocab_size": 46, "tokenizer_type": "NullTokenizer", "null_tokenizer_eod_id": None}, 40, 46),
+        ({"vocab_size": 46, "tokenizer_type": "NullTokenizer"}, None, 47),
         ({"vocab_size": None}, 40, 50),
         ({"vocab_size": 10, "tokenizer_type": "HuggingFaceTokenizer"}, 40, 50),
         ({"vocab_size": None}, None, 50),
@@ -240,7 +241,7 @@ def test_a_nemo_window_of_8_gives_the_model_that_it_was_made_from(written, windo
 
 def test_a_table_that_stores_gains_minus_one_is_left_alone(llama, tmp_path, monkeypatch):
     centred = replace(LLAMA, model_type="centred", fixed={**LLAMA.fixed, "layernorm_zero_centered_gamma": True})
-    monkeypatch.setattr("shardbook.models.hf_config.FAMILIES", [*FAMILIES, centred])
+    monkeypatch.setattr("shardbook.models.tables.FAMILIES", [*FAMILIES, centred])
     edit_config(llama, model_type="centred")
     convert(llama, tmp_path / "there.nemo", to="nemo")
     convert(tmp_path / "there.nemo", tmp_path / "back", to="hf")

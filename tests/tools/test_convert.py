@@ -76,8 +76,9 @@ def test_the_way_back_needs_no_flags_and_changes_nothing(models, variant, target
     convert(models[variant], tmp_path / "there", **target)
     report = convert(tmp_path / "there", tmp_path / "back", to="hf")
     assert_same(load_file(tmp_path / "back/model.safetensors"), load_file(models[variant] / "model.safetensors"))
-    assert shardbook.open(tmp_path / "back").config == shardbook.open(models[variant]).config
-    assert report.changed == {}
+    added = {name: new for name, (old, new) in report.changed.items() if old is None}
+    assert shardbook.open(tmp_path / "back").config == shardbook.open(models[variant]).config | added
+    assert added.keys() == report.changed.keys() <= {"rope_theta", "rope_scaling"}  # for transformers 4
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

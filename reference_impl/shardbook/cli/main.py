@@ -47,6 +47,7 @@ Json = Annotated[bool, flag("--json", "Print the report as JSON.")]
 Overwrite = Annotated[bool, flag("--overwrite", "Replace the checkpoint that is there. Other files stay.")]
 NoOptimizer = Annotated[bool, flag("--no-optimizer", "Leave optimizer state out.")]
 MaxMemory = Annotated[str, option("SIZE", "The most memory to use for tensor data.")]
+Family = Annotated[str | None, option("FILE.py", "Run this file, and use the model families that it defines.")]
 AnyCheckpoint = Annotated[str, argument("PATH", "A checkpoint of any format.")]
 
 
@@ -57,9 +58,10 @@ def inspect(
         str | None, option("TEXT", "Only the tensors whose names contain this. * and ? are wildcards.")
     ] = None,
     plot: Annotated[str | None, option("FILE", "Draw the sharding into a .png, .svg or .pdf file.")] = None,
+    family: Family = None,
     as_json: Json = False,
 ) -> None:
-    """Show a checkpoint's format, step, tensors and sharding, from its metadata alone."""
+    """Show a checkpoint's format, model, step, tensors and sharding, from its metadata alone."""
     run(shardbook.inspect, locals())
 
 
@@ -67,6 +69,7 @@ def inspect(
 def verify(
     path: AnyCheckpoint,
     quick: Annotated[bool, flag("--quick", "Check sizes only. This misses flipped bits.")] = False,
+    family: Family = None,
     max_memory: MaxMemory = "256MiB",
     as_json: Json = False,
 ) -> None:
@@ -83,6 +86,7 @@ def diff(
     rtol: Annotated[float, option("X", "Accept this fraction of B's value on top of --atol.")] = 0,
     no_optimizer: NoOptimizer = False,
     config: Annotated[str | None, option("FILE", "A Hugging Face config.json, for a side that has no config.")] = None,
+    family: Family = None,
     max_memory: MaxMemory = "256MiB",
     as_json: Json = False,
 ) -> None:
@@ -108,6 +112,7 @@ def convert(
         str | None, option("FILE", "A Hugging Face config.json, for what the checkpoint does not say.")
     ] = None,
     tokenizer: Annotated[str | None, option("PATH", "A tokenizer file or folder to pack.")] = None,
+    family: Family = None,
     max_shard_size: Annotated[
         str | None, option("SIZE", "The largest file of a Hugging Face folder; 5GB by default.")
     ] = None,
@@ -158,6 +163,7 @@ def average(
     decay: Annotated[float | None, option("X", "Weigh each input X times as much as the next newer one.")] = None,
     to: Annotated[str | None, option("FORMAT", "The format to write, if not the newest input's.")] = None,
     no_optimizer: NoOptimizer = False,
+    family: Family = None,
     overwrite: Overwrite = False,
     max_memory: MaxMemory = "256MiB",
     as_json: Json = False,

@@ -10,6 +10,7 @@ import torch
 from shardbook.errors import CheckpointError, some
 from shardbook.models.known_settings import unknown_fields
 from shardbook.models.ledger import Ledger
+from shardbook.models.record import Record
 from shardbook.models.settings import YARN, ZERO_CENTRED, Settings, completed, differences, with_one_width
 from shardbook.models.table import Config, Family, Field
 from shardbook.models.tables import all_families
@@ -166,8 +167,9 @@ def obstacles(family: Family, settings: Settings) -> list[str]:
     return [f"{name}={settings[name]!r}" for name in names] or list(family.refusals(settings))
 
 
-def choose_family(settings: Settings, preferred: Family | None) -> Family:
-    """The family that can express `settings`."""
+def choose_family(settings: Settings, base: Config, record: Record | None) -> Family:
+    """The family that can express `settings`: that of the config or the record, if it can, or else the first."""
+    preferred = find_family(base) or (record.family if record else None)
     # Storing the norms' gains in another way would round them.
     families = sorted(all_families(), key=lambda each: each.fixed.get(ZERO_CENTRED, False) != settings[ZERO_CENTRED])
     misfits = []

@@ -13,7 +13,7 @@ from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, CheckpointWarning
 from shardbook.models import keys
 from shardbook.models.dialects import hf, megatron
-from shardbook.models.hf_config import find_family, settings_of, with_defaults
+from shardbook.models.hf_config import find_family, hf_config, settings_of, with_defaults
 from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
 from shardbook.models.known_settings import HARMLESS_IN_HF, changes_in
 from shardbook.models.ledger import Ledger
@@ -151,16 +151,22 @@ def _kind(config: Mapping[str, Any]) -> set[str]:
 
 
 def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
-    config = with_defaults(config) if find_family(config) else config
+    if family := find_family(config):
+        config = with_defaults(config)
+        with contextlib.suppress(CheckpointError):  # some settings have several spellings
+            config |= hf_config(family, settings_of(config), {}, Ledger()) | {
+                "architectures": config.get("architectures")
+            }
     return {name: value for name, value in config.items() if not _INCIDENTAL.fullmatch(str(name))}
 
 
 def _shared_by_formats(config: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a config.json that say what the model computes, and that other formats record as well."""
+    config = _essential(config)
     if family := find_family(config):
         names = (each.name for each in family.fields if each.setting not in (None, "init_method_std"))
         return {name: config[name] for name in ("model_type", *names)}
-    return _essential(config)
+    return config
 
 
 def _settings(checkpoint: Checkpoint) -> Settings | None:
@@ -176,7 +182,8 @@ def unlike_settings(a: Checkpoint, b: Checkpoint) -> list[str]:
     """The settings in which two models differ, so that the same weights would compute something else."""
     if "model_type" in a.config and "model_type" in b.config and not (record_of(a) or record_of(b)):
         ours, theirs = _essential(a.config), _essential(b.config)
-        names = sorted((ours.keys() | theirs.keys()) - HARMLESS_IN_HF | {"model_type"})
+        harmless = HARMLESS_IN_HF.union(family.harmless if (family := find_family(a.config)) else ())
+        names = sorted((ours.keys() | theirs.keys()) - harmless | {"model_type"})
     else:
         ours, theirs = _settings(a) or {}, _settings(b) or {}
         names = (

@@ -21,6 +21,7 @@ from shardbook.models import opening
 from shardbook.models.buckets import bucket_padding
 from shardbook.models.keys import respelled
 from shardbook.models.optimizer import is_optimizer_state, without_optimizer
+from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import PathLike
 from shardbook.storage.unpickle import Placeholder
 from shardbook.team import Team
@@ -119,6 +120,7 @@ def diff(
     rtol: float = 0,
     no_optimizer: bool = False,
     config: PathLike | None = None,
+    family: FamilyFile = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     progress: Progress | None = None,
     team: Team | None = None,
@@ -134,6 +136,7 @@ def diff(
         rtol: The relative tolerance.
         no_optimizer: Leave the optimizer state out.
         config: A Hugging Face ``config.json``, if the names differ and neither side records its architecture.
+        family: A Python file with tables for families of your own. It is run.
         max_memory: The most memory to use for tensor data.
         progress: Called with the bytes done and the bytes to do.
         team: The ranks that share the work. All must call, and all get the result.
@@ -141,7 +144,7 @@ def diff(
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CheckpointError(f"Tolerances must be finite and not negative, but atol is {atol} and rtol is {rtol}.")
     team, block_bytes = (team or Team()).for_long_jobs(), scan_bytes(max_memory)
-    with team.together():
+    with team.together(), tables_in(family):
         opened = [without_optimizer(each) if no_optimizer else each for each in map(opening.open, (a, b))]
         ours, theirs, notes = aligned(opened[0], opened[1], config)
         ours, theirs, may_hold_padding = _without_padding(ours, theirs)

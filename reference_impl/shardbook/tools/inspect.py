@@ -19,6 +19,8 @@ from shardbook.errors import CheckpointError, describe_os_error, printable, some
 from shardbook.geometry import Box, Shape
 from shardbook.models import opening
 from shardbook.models.optimizer import PER_WEIGHT_STATE, OptimizerFormat, is_optimizer_state, optimizer_format
+from shardbook.models.summary import ModelSummary, summary_of
+from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import PathLike
 from shardbook.tensors import LazyTensor, dtype_name
 from shardbook.text import count, format_size, format_table
@@ -76,6 +78,8 @@ class Inspection:
     #: What Shardbook recorded when it wrote the checkpoint.
     notes: dict[str, Any]
     problems: list[str]
+    #: The model's ``family``, ``parameters`` and ``active_parameters`` by its config, if a table describes it.
+    model: ModelSummary | None = None
 
     def __str__(self) -> str:
         size = f"{self.weight_values:,} values in {format_size(self.weight_bytes)}"
@@ -84,6 +88,7 @@ class Inspection:
         facts = [
             ("format", self.format),
             *self.details.items(),
+            ("model", str(self.model or "")),
             ("step", "not recorded" if self.step is None else str(self.step)),
             ("size", size),
             ("optimizer", str(self.optimizer or "none")),
@@ -117,8 +122,10 @@ class Inspection:
         return sorted(rows, key=lambda row: is_optimizer_state(row[0]))
 
 
-def inspect(path: PathLike, *, tensors: str | None = None, plot: str | os.PathLike[str] | None = None) -> Inspection:
-    """Describe a checkpoint: its format, writer, step and optimizer state, and how each tensor is stored.
+def inspect(
+    path: PathLike, *, tensors: str | None = None, plot: str | os.PathLike[str] | None = None, family: FamilyFile = None
+) -> Inspection:
+    """Describe a checkpoint: its format, writer, model, step and optimizer state, and how each tensor is stored.
 
     Only metadata is read, so a flipped bit in a tensor goes unnoticed. :func:`shardbook.verify` finds those.
 
@@ -126,12 +133,15 @@ def inspect(path: PathLike, *, tensors: str | None = None, plot: str | os.PathLi
         path: Anything that :func:`shardbook.open` opens.
         tensors: List and draw only the tensors whose names contain this text. ``*`` and ``?`` are wildcards.
         plot: Draw the sharding into this ``.png``, ``.svg`` or ``.pdf`` file. At most six tensors are drawn.
+        family: A Python file with tables for families of your own. It is run.
     """
     if plot is not None and Path(plot).suffix.lower() not in _PICTURE_TYPES:
         raise CheckpointError(
             f"Cannot draw into {printable(plot)}: its name must end in one of {some(_PICTURE_TYPES)}."
         )
-    checkpoint = opening.open(path)
+    with tables_in(family):
+        checkpoint = opening.open(path)
+        model = summary_of(checkpoint)
     summaries = _summaries(checkpoint.tensors)
     chosen = summaries if tensors is None else _matching(summaries, tensors)
     if plot is not None:
@@ -155,6 +165,7 @@ def inspect(path: PathLike, *, tensors: str | None = None, plot: str | os.PathLi
         artifacts={name: file.size for name, file in checkpoint.artifacts.items()},
         notes=checkpoint.notes,
         problems=list(checkpoint.problems),
+        model=model,
     )
 
 

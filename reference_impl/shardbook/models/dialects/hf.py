@@ -59,7 +59,7 @@ def encode(model: Model, source: Checkpoint, request: Request) -> Checkpoint:
         )
     if model.record:
         account_for_record(model.record, "a config.json", ledger)
-    family = choose_family(settings, find_family(model.base) or (model.record.family if model.record else None))
+    family = choose_family(settings, model.base, model.record)
     for remark in family.remarks(settings):
         ledger.note(remark)
     if shift := bool(settings[ZERO_CENTRED]) - bool(family.fixed.get(ZERO_CENTRED)):

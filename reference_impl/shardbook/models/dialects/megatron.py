@@ -11,15 +11,16 @@ from shardbook.formats.distributed.folder import EXTRAS, RUN_CONFIG
 from shardbook.models import keys, tokenizer, vocabulary
 from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.families.gemma2 import GEMMA2
-from shardbook.models.hf_config import family_of, stated_settings
+from shardbook.models.hf_config import choose_family, family_of, stated_settings
 from shardbook.models.keys import EMBEDDING, OUTPUT, TIED_COPY, Tensors
-from shardbook.models.known_settings import KEPT_CONFIG, account_for_config
+from shardbook.models.known_settings import KEPT_CONFIG, account_for_config, account_for_record
 from shardbook.models.ledger import Ledger
-from shardbook.models.model import UNTIED, Model, Request, without_copy
+from shardbook.models.model import UNTIED, Model, Request, carried_config, without_copy
 from shardbook.models.optimizer import made_reshardable, without_optimizer
 from shardbook.models.parallel import check_sizes
 from shardbook.models.record import Framework, Record, read_settings, record_of
 from shardbook.models.settings import IN_CODE, TIED, Settings, completed, differences
+from shardbook.models.table import Family
 
 NOUN = "a converted model"
 
@@ -70,6 +71,14 @@ def settings_of(source: Checkpoint, request: Request) -> Settings:
             changes = (f"{name} is {settings[name]!r} and not {told[name]!r}" for name in names)
             ledger.note(f"The checkpoint's own record outranks the Hugging Face config: {some(changes, 50)}.")
     return settings
+
+
+def family_and_settings(source: Checkpoint) -> tuple[Family, Settings]:
+    """What the checkpoint says that it is. No tensor is read."""
+    record, settings = record_of(source), settings_of(source, Request())
+    if record:
+        account_for_record(record, "a family's table", Ledger())
+    return choose_family(settings, carried_config(source), record), settings
 
 
 def _nemo_window(source: Checkpoint, record: Record, seen: int, given: int | None, ledger: Ledger) -> int:

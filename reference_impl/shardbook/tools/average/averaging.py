@@ -16,6 +16,7 @@ from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import is_optimizer_state, optimizer_format, without_optimizer
 from shardbook.models.quantized import quantized_names
+from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import PathLike, locate
 from shardbook.team import Team
 from shardbook.tensors import LazyTensor, dtype_name
@@ -79,6 +80,7 @@ def average(
     normalize: bool = True,
     to: str | None = None,
     no_optimizer: bool = False,
+    family: FamilyFile = None,
     overwrite: bool = False,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     progress: Progress | None = None,
@@ -101,6 +103,7 @@ def average(
         normalize: Scale the weights so that they add up to 1. Without that, the result is their plain weighted sum.
         to: The format to write. The default is the newest input's, or torch_dist if Shardbook does not write that.
         no_optimizer: Leave the optimizer state out.
+        family: A Python file with tables for families of your own. It is run.
         overwrite: Replace the checkpoint at `output`, if there is one. Other files in its folder stay.
         max_memory: The most memory to use for tensor data.
         progress: Called with the bytes written and the bytes to write.
@@ -115,7 +118,7 @@ def average(
     if not normalize and weights is None:
         raise CheckpointError("--no-normalize leaves --weights as they are, so it needs --weights.")
     _check_selection(sources, output, checkpoint_dir, name_prefix, steps, last)
-    with team.together():
+    with team.together(), tables_in(family):
         skipped: dict[str, str] = {}
         if checkpoint_dir is None:
             inputs = [opening.open(source) for source in sources]

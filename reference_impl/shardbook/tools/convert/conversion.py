@@ -16,6 +16,7 @@ from shardbook.models import opening
 from shardbook.models.ledger import FILES, Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import without_optimizer
+from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.team import Team
 from shardbook.text import format_size, parse_size
@@ -87,6 +88,7 @@ def convert(
     no_optimizer: bool = False,
     config: PathLike | None = None,
     tokenizer: PathLike | None = None,
+    family: FamilyFile = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
@@ -106,6 +108,7 @@ def convert(
         no_optimizer: Leave the optimizer state out.
         config: A Hugging Face config.json, for whatever the checkpoint does not say about its architecture.
         tokenizer: A tokenizer file or folder, in place of the checkpoint's.
+        family: A Python file with tables for families of your own. It is run.
         max_shard_size: The most tensor data in one file of a Hugging Face folder. The default is 5GB.
         overwrite: Replace the checkpoint at `dst`, if there is one. Other files in its folder stay.
         max_memory: The most memory to use for tensor data.
@@ -116,11 +119,11 @@ def convert(
         CheckpointError: If the source is damaged, or the target cannot express it.
     """
     team, ledger = (team or Team()).for_long_jobs(), Ledger()
-    with team.together():
+    with team.together(), tables_in(family):
         target = target_named(to, tp=tp, pp=pp, max_shard_size=max_shard_size, tokenizer=tokenizer)
         if tp is not None or pp is not None:
             tp, pp = tp or 1, pp or 1
-        extra_inputs = [locate(each) for each in (config, tokenizer) if each is not None]
+        extra_inputs = [locate(each) for each in (config, tokenizer, family) if each is not None]
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),

@@ -17,14 +17,14 @@ from shardbook.models.weights import MismatchError, SurplusError, to_hf
 
 def mismatch(checkpoint: Checkpoint) -> MismatchError | None:
     """How the names and shapes differ from those that the config describes. None if they do not, or none can tell."""
-    source, family = replace(without_optimizer(checkpoint), artifacts={}), find_family(checkpoint.config)
+    source = replace(without_optimizer(checkpoint), artifacts={})
     try:
         with warnings.catch_warnings(action="ignore", category=CheckpointWarning):
             if keys.is_gpt(source.tensors):
                 model = megatron.decode(source, Request())
                 if not (model.record and changes_in(model.record)):
                     weights = vocabulary.cropped(model.weights, model.settings["vocab_size"], Ledger())
-                    to_hf(choose_family(model.settings, family), model.settings, weights)
+                    to_hf(choose_family(model.settings, model.base, model.record), model.settings, weights)
             elif source.dialect is Dialect.HF:
                 return _in_hf_folder(source)
     except MismatchError as error:

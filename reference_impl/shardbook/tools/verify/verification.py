@@ -15,6 +15,7 @@ from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
 from shardbook.models import opening
 from shardbook.models.buckets import Padding, bucket_padding
+from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.models.weights import MismatchError, SurplusError
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.output import Manifest
@@ -120,6 +121,7 @@ def verify(
     path: PathLike | Checkpoint,
     *,
     quick: bool = False,
+    family: FamilyFile = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     progress: Progress | None = None,
     team: Team | None = None,
@@ -131,6 +133,7 @@ def verify(
     Args:
         path: The checkpoint, or what :func:`shardbook.open` made of it.
         quick: Check only that every file and chunk is there at its full size. This misses flipped bits.
+        family: A Python file with tables for families of your own. It is run.
         max_memory: The most memory to use for tensor data.
         progress: Called with the bytes done and the bytes to do.
         team: The ranks that share the work. All must call, and all get the result.
@@ -138,7 +141,8 @@ def verify(
     Raises:
         CheckpointError: If `path` is not a checkpoint, or cannot be read for a reason other than damage.
     """
-    return check(path, True, quick, max_memory, progress, team)
+    with tables_in(family):
+        return check(path, True, quick, max_memory, progress, team)
 
 
 def check(

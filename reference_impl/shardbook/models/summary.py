@@ -1,0 +1,57 @@
+"""Which model a checkpoint holds, and how large it is, from its config alone."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+from shardbook.checkpoint import Checkpoint
+from shardbook.errors import CheckpointError
+from shardbook.models import keys
+from shardbook.models.dialects import megatron
+from shardbook.models.hf_config import find_family, settings_of
+from shardbook.models.settings import Settings
+from shardbook.models.table import Family
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """The model in an :class:`Inspection`."""
+
+    family: str
+    #: Tied weights count once, and the layers for multi-token prediction not at all. None if they cannot be counted.
+    parameters: int | None = None
+    #: Those that one token passes through: all but the experts that the router does not choose for it.
+    active_parameters: int | None = None
+
+    def __str__(self) -> str:
+        if self.parameters is None:
+            return self.family
+        active = f", {self.active_parameters:,} active for each token" * (self.active_parameters != self.parameters)
+        return f"{self.family} with {self.parameters:,} parameters{active}"
+
+
+def summary_of(checkpoint: Checkpoint) -> ModelSummary | None:
+    """None unless a family's table describes the model."""
+    if keys.is_gpt(checkpoint.tensors):
+        with contextlib.suppress(CheckpointError):
+            family, settings = megatron.family_and_settings(checkpoint)
+            rows = next(each for name, each in checkpoint.tensors.items() if keys.respelled(name) == keys.EMBEDDING)
+            return _counted(family, settings | {"vocab_size": settings["vocab_size"] or (*rows.shape, 0)[0]})
+    elif known := find_family(checkpoint.config):
+        if checkpoint.config.get("architectures") in (None, [known.architecture]):
+            with contextlib.suppress(CheckpointError):
+                return _counted(known, settings_of(checkpoint.config))
+        return ModelSummary(known.name)
+    return None
+
+
+def _counted(family: Family, settings: Settings) -> ModelSummary:
+    total = unused = 0
+    for row in family.weights:
+        if "{mtp}" not in row.megatron and (copies := sum(1 for _ in row.places(settings))):
+            if (shape := row.part.shape_for(settings)) is None:
+                return ModelSummary(family.name)
+            total += (size := copies * math.prod(shape))
+            if "{expert}" in row.megatron:
+                unused += size - size // settings["num_moe_experts"] * settings["moe_router_topk"]
+    return ModelSummary(family.name, total, total - unused)
