@@ -1,69 +1,16 @@
-"""DeepSeek-V3, the family that needs the most of a table: real checkpoints to Hugging Face, and variants both ways."""
-
-import json
+"""DeepSeek-V3, the family that needs the most of a table: its variants, and what is refused."""
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-import shardbook
-from corpus import case, cases, same_bits
+from corpus import case
+from real_models import assert_same, published, tensors_of
 from shardbook import CheckpointError, convert
-from tiny_models import DEEPSEEK_SIZES, DTYPE, TRANSFORMERS, edit_config, load_model, save_model
+from tiny_models import DEEPSEEK_SIZES, TRANSFORMERS, edit_config, load_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 needs_transformers = pytest.mark.skipif(TRANSFORMERS < (4, 57), reason="older versions lack DeepSeek-V3 or differ")
-every_case = pytest.mark.parametrize("folder", cases("models", "*deepseek_v3*"), ids=lambda folder: folder.name)
 WITH_MTP = case("models", "deepseek_v3_mlm_te_mtp")
-
-
-def tensors_of(path):
-    return {name: tensor.read() for name, tensor in shardbook.open(path).tensors.items()}
-
-
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    assert [name for name in found if not same_bits(found[name], expected[name])] == []
-
-
-def published(folder, path, change=lambda tensors: None, **fields):
-    """The case as a Hugging Face folder, from the weights and the config that an independent mapping gave."""
-    path.mkdir()
-    tensors = load_file(folder / "hf_weights.safetensors")
-    change(tensors)
-    save_file(tensors, path / "model.safetensors")
-    (path / "config.json").write_text(json.dumps(json.loads((folder / "hf_config.json").read_text()) | fields))
-    return path
-
-
-@every_case
-def test_a_real_checkpoint_gives_the_published_weights_with_nothing_to_remark(folder, tmp_path):
-    report = convert(folder / "checkpoint", tmp_path / "hf", to="hf")
-    assert_same(load_file(tmp_path / "hf/model.safetensors"), load_file(folder / "hf_weights.safetensors"))
-    assert report.notes == []
-    assert shardbook.diff(folder / "checkpoint", published(folder, tmp_path / "theirs")).equal
-
-
-@needs_transformers
-@every_case
-def test_transformers_gives_megatrons_logits(folder, tmp_path):
-    from transformers import AutoModelForCausalLM
-
-    convert(folder / "checkpoint", tmp_path / "hf", to="hf")
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", **{DTYPE: torch.float32})
-    reference = load_file(folder / "logits.safetensors")
-    torch.testing.assert_close(model(reference["input_ids"]).logits, reference["logits"], rtol=0, atol=1e-5)
-
-
-@every_case
-def test_the_way_back_has_every_key_that_megatron_saved(folder, tmp_path):
-    report = convert(published(folder, tmp_path / "hf"), tmp_path / "back", to="torch_dist")
-    theirs, ours = shardbook.open(folder / "checkpoint"), shardbook.open(tmp_path / "back")
-    weights = {name: each.read() for name, each in theirs.tensors.items() if "optimizer" not in name}
-    assert_same({name: ours.tensors[name].read() for name in weights}, weights)
-    assert all("norm" in name for name in ours.tensors.keys() - weights.keys())  # the other layer spec's names
-    assert {name for name in theirs.objects if "_extra_state" in name} <= ours.objects.keys()
-    assert report.notes == []
 
 
 @needs_transformers
@@ -155,11 +102,3 @@ def test_another_epsilon_is_remarked_on_and_nemo_is_refused(tmp_path):
     assert "always 1e-06 in transformers" in str(convert(source, tmp_path / "out", to="torch_dist"))
     with pytest.raises(CheckpointError, match="NeMo 1's GPT has no multi-latent attention"):
         convert(source, tmp_path / "out.nemo", to="nemo")
-
-
-def test_an_average_of_both_dialects_is_the_model(tmp_path):
-    source = published(WITH_MTP, tmp_path / "hf")
-    convert(source, tmp_path / "megatron", to="torch_dist")
-    for newest, other in ((source, tmp_path / "megatron"), (tmp_path / "megatron", source)):
-        shardbook.average([other, newest], tmp_path / "mean", overwrite=True)
-        assert_same(tensors_of(tmp_path / "mean"), tensors_of(newest))

@@ -2,18 +2,17 @@
 
 import json
 import shutil
-import tarfile
 from argparse import Namespace
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-import yaml
 from safetensors.torch import load_file, save_file
 
 import shardbook
 from corpus import case, cases
+from real_models import unpacked_nemo
 from shardbook import CheckpointError, convert
 from shardbook.errors import CheckpointWarning
 from shardbook.models import FAMILIES, LLAMA, known_settings
@@ -77,19 +76,6 @@ def save_run(source, folder, tp=1, args=ARGS, change=lambda state, rank: None, *
         (folder / f"mp_rank_0{rank}").mkdir(parents=True)
         saved = {"model": state, "checkpoint_version": 3.0, **({"args": Namespace(**args | flags)} if args else {})}
         torch.save(saved, folder / f"mp_rank_0{rank}/model_optim_rng.pt")
-    return folder
-
-
-def unpacked_nemo(source, folder, ours=False, **fields):
-    """A .nemo of `source`, with no trace of who wrote it unless `ours`. A field that is None is removed."""
-    convert(source, folder.with_suffix(".nemo"), to="nemo", tp=1)
-    with tarfile.open(folder.with_suffix(".nemo")) as tar:
-        tar.extractall(folder, filter="data")
-    (folder / "shardbook.json").unlink()
-    config = yaml.safe_load((folder / "model_config.yaml").read_text()) | {"hf_config": None} | fields
-    (folder / "model_config.yaml").write_text(yaml.safe_dump({k: v for k, v in config.items() if v is not None}))
-    if ours:
-        convert(folder, folder := folder.with_name("repacked.nemo"), to="nemo", tp=1)
     return folder
 
 

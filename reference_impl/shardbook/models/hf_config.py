@@ -11,7 +11,7 @@ from shardbook.errors import CheckpointError, some
 from shardbook.models.known_settings import unknown_fields
 from shardbook.models.ledger import Ledger
 from shardbook.models.record import Record
-from shardbook.models.settings import YARN, ZERO_CENTRED, Settings, completed, differences, with_one_width
+from shardbook.models.settings import YARN, ZERO_CENTRED, Settings, completed, differences, every_layer, with_one_width
 from shardbook.models.table import Config, Family, Field
 from shardbook.models.tables import all_families
 from shardbook.tensors import dtype_name
@@ -39,10 +39,11 @@ def _nearest(config: Config, names: Collection[str]) -> str:
     kinds = {_NUMBER.sub("", name): name for name in reversed(list(names))}
 
     def compared(family: Family) -> tuple[list[str], list[str], list[str]]:
-        rows = {_NUMBER.sub("", name): (name, row) for row in family.weights for name in row.hf_names}
-        usual = (kind for kind, (_, row) in rows.items() if names and not row.only_if and ".layers." in row.megatron)
-        lacking = [rows[kind][0] for kind in usual if kind not in kinds and "{mtp}" not in rows[kind][1].megatron]
-        return sorted(kinds[kind] for kind in kinds.keys() - rows.keys()), lacking, unknown_fields(config, family)
+        known = {_NUMBER.sub("", name) for row in family.weights for name in row.hf_names}
+        usual = (row for row in family.weights if row.layers is every_layer and "{layer}" in row.megatron)
+        needed = (name for row in usual if names and not row.only_if for name in row.hf_names)
+        lacking = [name for name in needed if _NUMBER.sub("", name) not in kinds]
+        return sorted(kinds[kind] for kind in kinds.keys() - known), lacking, unknown_fields(config, family)
 
     found = [(family, *compared(family)) for family in all_families()]
     family, extra, lacking, fields = min(found, key=lambda each: (len(each[1]) + len(each[2]), len(each[3])))
@@ -104,7 +105,7 @@ def with_defaults(config: Config, family: Family | None = None) -> dict[str, Any
         stated = {str(field.setting): config[name] for name, field in plain.items() if config[name] is not None}
         settings = completed({**family.fixed, **stated})
         for name, field in plain.items():
-            if config[name] is not False:
+            if not isinstance(config[name], bool):
                 config[name] = settings[str(field.setting)] if config[name] or field.default is None else None
     return config
 

@@ -62,7 +62,7 @@ def _defined_in(path: Path) -> tuple[Family, ...]:
     before = list(FAMILIES)
     try:
         values = [*runpy.run_path(str(path)).values(), *FAMILIES]  # it may also have appended to the list
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)]
         place = f"{path}, line {lines[-1]}," if lines else path
         raise CheckpointError(f"The family file {place} failed: {type(error).__name__}: {error}") from error

@@ -11,16 +11,15 @@ from shardbook.formats.distributed.folder import EXTRAS, RUN_CONFIG
 from shardbook.models import keys, tokenizer, vocabulary
 from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.families.gemma2 import GEMMA2
-from shardbook.models.hf_config import choose_family, family_of, stated_settings
+from shardbook.models.hf_config import family_of, stated_settings
 from shardbook.models.keys import EMBEDDING, OUTPUT, TIED_COPY, Tensors
-from shardbook.models.known_settings import KEPT_CONFIG, account_for_config, account_for_record
+from shardbook.models.known_settings import KEPT_CONFIG, account_for_config
 from shardbook.models.ledger import Ledger
-from shardbook.models.model import UNTIED, Model, Request, carried_config, without_copy
+from shardbook.models.model import UNTIED, Model, Request, without_copy
 from shardbook.models.optimizer import made_reshardable, without_optimizer
 from shardbook.models.parallel import check_sizes
 from shardbook.models.record import Framework, Record, read_settings, record_of
 from shardbook.models.settings import IN_CODE, TIED, Settings, completed, differences
-from shardbook.models.table import Family
 
 NOUN = "a converted model"
 
@@ -73,18 +72,10 @@ def settings_of(source: Checkpoint, request: Request) -> Settings:
     return settings
 
 
-def family_and_settings(source: Checkpoint) -> tuple[Family, Settings]:
-    """What the checkpoint says that it is. No tensor is read."""
-    record, settings = record_of(source), settings_of(source, Request())
-    if record:
-        account_for_record(record, "a family's table", Ledger())
-    return choose_family(settings, carried_config(source), record), settings
-
-
 def _nemo_window(source: Checkpoint, record: Record, seen: int, given: int | None, ledger: Ledger) -> int:
     """The window that a NeMo config stands for, where Megatron's attention would see `seen` tokens.
 
-    NeMo's converter copied ``sliding_window`` into ``window_size``, which then sees one token too many. So did
+    NeMo's converters copy ``sliding_window`` into ``window_size``, which then sees one token too many. So did
     Shardbook's first release. What we write now states ``sliding_window`` as well.
     """
     config = record.fields
@@ -97,7 +88,8 @@ def _nemo_window(source: Checkpoint, record: Record, seen: int, given: int | Non
         return seen
     if given in (seen, seen - 1):
         return given
-    if seen == 1 or (source.by_shardbook and not {"nemo_version", KEPT_CONFIG} & config.keys()):
+    is_ours = source.by_shardbook and not {"nemo_version", "_target_", KEPT_CONFIG} & config.keys()
+    if seen == 1 or is_ours:
         return seen  # the first release copied it from Megatron's arguments
     ledger.note(
         f"window_size [{seen - 1}, 0] was read as sliding_window={seen - 1}, as NeMo's converter means it. "

@@ -31,9 +31,8 @@ def _sparse_layers(config: Config, settings: Settings) -> list[int] | None:
     return None if all(pattern) else pattern
 
 
-def _fields(*, groups: int, experts: int, chosen: int, width: int) -> list[Field]:
+def _fields(*, experts: int, chosen: int, width: int) -> list[Field]:
     return [
-        *llama_fields(groups=groups, positions=32768, epsilon=1e-6, theta=1e4),
         Field("num_experts", "num_moe_experts", experts),
         Field("num_experts_per_tok", "moe_router_topk", chosen),
         Field("moe_intermediate_size", "moe_ffn_hidden_size", width),
@@ -58,7 +57,8 @@ QWEN2_MOE = replace(
     architecture="Qwen2MoeForCausalLM",
     fixed={**MISTRAL.fixed, "moe_shared_expert_gate": True},
     fields=[
-        *_fields(groups=16, experts=60, chosen=4, width=1408),
+        *llama_fields(groups=16, positions=32768, epsilon=1e-6, theta=1e4, without=["head_dim"]),
+        *_fields(experts=60, chosen=4, width=1408),
         Field("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", 5632),
         Field("qkv_bias", "add_qkv_bias", True),
     ],
@@ -76,7 +76,11 @@ QWEN3_MOE = replace(
     name="Qwen3-MoE",
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
-    fields=[*_fields(groups=4, experts=128, chosen=8, width=768), Field("attention_bias", None, False)],
+    fields=[
+        *llama_fields(groups=4, positions=32768, epsilon=1e-6, theta=1e4),
+        *_fields(experts=128, chosen=8, width=768),
+        Field("attention_bias", None, False),
+    ],
     weights=[*_ROWS, *QK_NORMS],
     as_saved=separate_experts,
     as_read=experts_as_read,
