@@ -54,7 +54,7 @@ TRAITS: Settings = {
     "num_moe_experts": None,
     "rotary_percent": 1.0,
     "rotary_interleaved": False,
-    "no_rope_freq": None,
+    "no_rope_freq": None,  # a 1 for each layer that has no RoPE and a 0 for the others
     "window_attn_skip_freq": None,  # a 1 for each layer that has the window and a 0 for the others; None if all have
     "qk_layernorm": False,
     "qk_l2_norm": False,
@@ -151,14 +151,15 @@ def completed(stated: Settings) -> Settings:
         raise CheckpointError(f"{heads} attention heads do not divide into {settings['num_query_groups']} KV groups.")
     settings["add_qkv_bias"] = bool(settings["add_qkv_bias"]) and not settings["add_bias_linear"]
     settings |= _attention_settings(settings)
-    if isinstance(settings["no_rope_freq"], list) and not any(settings["no_rope_freq"]):
-        settings["no_rope_freq"] = None
     if experts:
         return settings | _expert_settings(settings)
     return settings | _OF_EXPERTS | {"moe_ffn_hidden_size": None}
 
 
 def _attention_settings(settings: Settings) -> Settings:
+    def is_last(layer: int, step: int) -> bool:
+        return (layer + 1) % step == 0
+
     found: Settings = {
         name: positive(name, settings[name]) if settings[name] else None
         for name in ("softmax_scale", "attn_logit_softcapping", "final_logit_softcapping", "rotary_base_local")
@@ -167,8 +168,10 @@ def _attention_settings(settings: Settings) -> Settings:
     if scale := found["softmax_scale"]:  # it is computed in several ways, which differ in the last digit
         is_usual = not settings["multi_latent_attention"] and math.isclose(scale**-2, settings["kv_channels"])
         found["softmax_scale"] = None if is_usual else float(f"{scale:.12g}")
-    windows = _pattern(settings, "window_attn_skip_freq", lambda layer, step: (layer + 1) % step != 0)
+    windows = _pattern(settings, "window_attn_skip_freq", lambda layer, step: not is_last(layer, step))
     found["window_attn_skip_freq"] = windows if settings["sliding_window"] and not all(windows or ()) else None
+    without_rope = settings["no_rope_freq"] and _pattern(settings, "no_rope_freq", is_last)
+    found["no_rope_freq"] = without_rope if any(without_rope or ()) else None
     return found
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,9 +56,9 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def assert_judged(source, expected, ids, layouts):
+def assert_judged(source, expected, ids, layouts, table=None):
     target = source.with_name("megatron")
-    shardbook.convert(source, target, to="torch_dist")
+    shardbook.convert(source, target, to="torch_dist", family=table)
     for spec, layout in layouts:
         found = gpt_logits(target, config_of(source), ids, spec, **layout)
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5, msg=f"{spec}, {layout}: {{}}".format)
@@ -80,6 +81,24 @@ def test_experts_load_under_the_other_layouts(tmp_path):
     source = save_model(tmp_path / "hf", "qwen2_moe", **SPARSE["qwen2_moe"])
     layouts = [("local", {"ep": 2, "pp": 2}), ("te", {"tp": 2, "ep": 2}), ("te", {"moe_grouped_gemm": False})]
     assert_judged(source, eager_logits(source, IDS), IDS, layouts)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "layout"),
+    [
+        ("smollm3", {"pad_token_id": None, "no_rope_layer_interval": 2}, {"tp": 2}),
+        (
+            "dots1",
+            GLM_EXPERTS
+            | {"n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_prob": True, "sliding_window": None},
+            {"ep": 2},
+        ),
+    ],
+)
+def test_the_tables_of_the_guide(model_type, fields, layout, tmp_path):
+    source = save_model(tmp_path / "hf", model_type, **fields)
+    table = Path(__file__).parents[3] / f"docs/guide/tables/{model_type}.py"
+    assert_judged(source, eager_logits(source, IDS), IDS, [("local", layout), ("te", layout)], table)
 
 
 def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):

@@ -61,6 +61,14 @@ def _refusals(settings: Settings) -> Iterator[str]:
         yield "these layer_types (Megatron-Bridge's Gemma 2 has a window in every other layer, from the first)"
 
 
+def _remarks(settings: Settings) -> Iterator[str]:
+    if settings["layernorm_epsilon"] != 1e-5:
+        yield (
+            f"The norms after the attention and the MLP have the epsilon {settings['layernorm_epsilon']} in "
+            "transformers and always 1e-05 in Megatron-Bridge and NeMo, so the logits will differ slightly."
+        )
+
+
 GEMMA2 = replace(
     GEMMA,
     name="Gemma 2",
@@ -86,4 +94,5 @@ GEMMA2 = replace(
     as_recorded=_as_recorded,
     harmless=("hidden_act", "cache_implementation", "sliding_window_size"),
     refusals=_refusals,
+    remarks=_remarks,
 )
