@@ -1,8 +1,19 @@
 // Draws the boxes and overlaps that docs/_ext/explorer.py computed. A box is [tensor, offset, shape], known by number.
-const data = JSON.parse(document.getElementById("explorer-data").textContent);
-const choice = { save: { tp: 2, pp: 2, dp: 1 }, load: { tp: 4, pp: 1, dp: 1 }, state: "weights", side: "load", rank: 1 };
+const { colours, models } = JSON.parse(document.getElementById("explorer-data").textContent);
+// Each model keeps its own pair of layouts while the other is shown.
+const layouts = {
+  dense: { save: { tp: 2, pp: 2, dp: 1 }, load: { tp: 4, pp: 1, dp: 1 } },
+  experts: { save: { tp: 1, ep: 2, dp: 1 }, load: { tp: 1, ep: 4, dp: 1 } },
+};
+const VIEWS = {
+  weights: { text: "the weights", model: "dense", state: "weights" },
+  moments: { text: "an Adam moment, flattened over DP", model: "dense", state: "moments" },
+  experts: { text: "the experts, spread by EP", model: "experts", state: "weights" },
+};
+const choice = { side: "load", rank: 1 };
+let data; // of the model that is shown
 const TITLES = { save: "Saved on", load: "Loaded on" };
-const PANEL = { width: 78, gap: 6, rowHeight: 1.25 };
+const PANEL = { width: 78, gap: 6, rowHeight: { dense: 1.25, experts: 2 } };
 
 function element(tag, attributes = {}, ...children) {
   const isSvg = ["svg", "g", "rect"].includes(tag);
@@ -16,13 +27,15 @@ function element(tag, attributes = {}, ...children) {
 }
 
 const ranksOf = (side) => data.layouts[Object.values(choice[side]).join()];
-const colour = (rank) => data.colours[rank % data.colours.length];
+const colour = (rank) => colours[rank % colours.length];
 const shortName = (tensor) => data.tensors[tensor][0].split(".").at(-2);
 const size = (box) => data.boxes[box][2].reduce((a, b) => a * b, 1);
 const total = (boxes) => boxes.reduce((sum, box) => sum + size(box), 0).toLocaleString("en");
 const count = (number, one, many = `${one}s`) => `${number} ${number === 1 ? one : many}`;
 const distinct = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
-const rankList = (ranks) => `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.join(", ")}`;
+const list = (noun, numbers) => `${noun}${numbers.length === 1 ? "" : "s"} ${numbers.join(", ")}`;
+const rankList = (ranks) => list("rank", ranks);
+const axisName = (axis) => (choice.model === "experts" && axis !== "ep" ? "expert " : "") + axis.toUpperCase();
 
 function slices(box) {
   const [, offset, shape] = data.boxes[box];
@@ -51,23 +64,39 @@ function transfers() {
 function rectangle(box, rank, className) {
   const [tensor, offset, shape] = data.boxes[box];
   const scale = PANEL.width / data.tensors[tensor][1].at(-1);
-  const layer = offset.length === 3 ? offset[0] : 0;
+  const panel = offset.at(-3) ?? 0; // a layer, or an expert
   return element("rect", {
-    x: layer * (PANEL.width + PANEL.gap) + offset.at(-1) * scale,
-    y: offset.at(-2) * PANEL.rowHeight,
+    x: panel * (PANEL.width + PANEL.gap) + offset.at(-1) * scale,
+    y: offset.at(-2) * PANEL.rowHeight[choice.model],
     width: shape.at(-1) * scale,
-    height: shape.at(-2) * PANEL.rowHeight,
+    height: shape.at(-2) * PANEL.rowHeight[choice.model],
     fill: colour(rank),
     class: className,
     "data-rank": rank,
   });
 }
 
+const hasExperts = (shape) => shape.length === 4; // [layer, expert, row, column]
+
+// A tensor is one row of panels. With an expert axis, it is a row for each layer.
+function emptyRows(shape) {
+  const viewBox = `-1 -1 ${4 * (PANEL.width + PANEL.gap)} ${shape.at(-2) * PANEL.rowHeight[choice.model] + 2}`;
+  return Array.from({ length: hasExperts(shape) ? shape[0] : 1 }, () => element("svg", { viewBox, "aria-hidden": true }));
+}
+
+function labelledRows(shape, rows) {
+  if (!hasExperts(shape)) return rows;
+  const names = Array.from({ length: shape[1] }, (_, expert) => element("span", {}, `expert ${expert}`));
+  const layers = rows.flatMap((row, layer) => [element("span", { class: "layer" }, `layer ${layer}`), row]);
+  return [element("div", { class: "by-expert" }, element("div", { class: "experts" }, ...names), ...layers)];
+}
+
 function drawSide(side, moves) {
-  const pictures = data.tensors.map(([, shape]) =>
-    element("svg", { viewBox: `-1 -1 ${4 * (PANEL.width + PANEL.gap)} ${shape.at(-2) * PANEL.rowHeight + 2}`, "aria-hidden": true }),
-  );
-  const add = (box, rank, className) => pictures[data.boxes[box][0]].append(rectangle(box, rank, className));
+  const pictures = data.tensors.map(([, shape]) => emptyRows(shape));
+  const add = (box, rank, className) => {
+    const [tensor, offset] = data.boxes[box];
+    pictures[tensor][offset.at(-4) ?? 0].append(rectangle(box, rank, className));
+  };
   for (const [box, ranks] of owners(side)) add(box, ranks[0], "stored");
   if (side === choice.side) {
     for (const box of ranksOf(side)[choice.rank][choice.state].holds) add(box, choice.rank, "held");
@@ -75,9 +104,9 @@ function drawSide(side, moves) {
     for (const move of moves) add(move.part, move.ranks[0], "part");
     for (const box of distinct(moves.map((move) => move.box))) add(box, 0, "touched");
   }
-  const labelled = pictures.flatMap((picture, tensor) => [
+  const labelled = pictures.flatMap((rows, tensor) => [
     element("p", {}, element("code", {}, shortName(tensor)), ` ${data.tensors[tensor][1].join(" × ")}`),
-    picture,
+    ...labelledRows(data.tensors[tensor][1], rows),
   ]);
   document.querySelector(`#explorer .${side} .tensors`).replaceChildren(...labelled);
 }
@@ -85,9 +114,10 @@ function drawSide(side, moves) {
 function summary(moves) {
   const rank = ranksOf(choice.side)[choice.rank];
   const { holds, writes } = rank[choice.state];
-  const [tp, pp, dp] = rank.place;
-  const who = `${choice.side === "save" ? "Saving" : "Loading"} rank ${choice.rank} (TP ${tp}, PP ${pp}, DP ${dp})`;
-  const start = `${who} holds ${count(holds.length, "box", "boxes")}, ${total(holds)} values.`;
+  const place = Object.keys(data.sizes).map((axis, index) => `${axisName(axis)} ${rank.place[index]}`);
+  const who = `${choice.side === "save" ? "Saving" : "Loading"} rank ${choice.rank} (${place.join(", ")})`;
+  const experts = choice.model === "experts" ? ` of ${list("expert", distinct(holds.map((box) => data.boxes[box][1][1])))}:` : ",";
+  const start = `${who} holds ${count(holds.length, "box", "boxes")}${experts} ${total(holds)} values.`;
   if (!holds.length) return start;
   const partners = rankList(distinct(moves.flatMap((move) => move.ranks)));
   if (choice.side === "save") {
@@ -154,7 +184,7 @@ function menu(label, id, options, chosen, onchange) {
 
 function controls(side) {
   const menus = Object.entries(data.sizes).map(([axis, sizes]) =>
-    menu(axis.toUpperCase(), `${side}-${axis}`, sizes.map((n) => [n, n]), choice[side][axis], (event) => {
+    menu(axisName(axis), `${side}-${axis}`, sizes.map((n) => [n, n]), choice[side][axis], (event) => {
       choice[side][axis] = Number(event.target.value);
       listRanks(side);
       show();
@@ -170,16 +200,22 @@ function pictures(side) {
   return element("div", { class: side }, element("strong", {}, title), element("div", { class: "tensors", onclick }));
 }
 
+function view(name) {
+  const { model, state } = VIEWS[name];
+  data = models[model];
+  Object.assign(choice, { model, state }, layouts[model]);
+  document.querySelector("#explorer .controls").replaceChildren(controls("save"), controls("load"));
+  listRanks("save");
+  listRanks("load");
+  show();
+}
+
+const firstView = new URLSearchParams(location.search).get("show") === "experts" ? "experts" : "weights";
 document.getElementById("explorer").replaceChildren(
-  menu("Show", "state", [["weights", "the weights"], ["moments", "an Adam moment, flattened over DP"]], choice.state, (event) => {
-    choice.state = event.target.value;
-    show();
-  }),
-  element("div", { class: "sides" }, controls("save"), controls("load")),
+  menu("Show", "state", Object.entries(VIEWS).map(([name, { text }]) => [name, text]), firstView, (event) => view(event.target.value)),
+  element("div", { class: "sides controls" }),
   element("p", { class: "summary", "aria-live": "polite" }),
   element("div", { class: "sides" }, pictures("save"), pictures("load")),
   element("details", {}, element("summary", {}, "Every overlap, as a table"), element("div", { class: "table-wrapper" }, element("table", { class: "docutils" }))),
 );
-listRanks("save");
-listRanks("load");
-show();
+view(firstView);

@@ -3,6 +3,8 @@ import itertools
 import pytest
 from playwright.sync_api import expect
 
+EXPERT_AXES = ("tp", "ep", "dp")
+
 
 @pytest.fixture
 def explorer(tab):
@@ -10,8 +12,8 @@ def explorer(tab):
     return tab
 
 
-def choose(explorer, side, *sizes):
-    for axis, size in zip(("tp", "pp", "dp"), sizes, strict=True):
+def choose(explorer, side, *sizes, axes=("tp", "pp", "dp")):
+    for axis, size in zip(axes, sizes, strict=True):
         explorer.select_option(f"#{side}-{axis}", str(size))
 
 
@@ -58,6 +60,44 @@ def test_what_a_rank_reads_adds_up_to_what_it_holds(explorer, state):
         explorer.locator(".load .ranks button").last.click()
         assert area(explorer, ".save rect.part") == pytest.approx(area(explorer, ".load rect.held"))
         assert area(explorer, ".load rect.held") > 0
+
+
+def test_a_rank_reads_its_part_of_its_own_experts(explorer):
+    explorer.select_option("#state", "experts")
+    choose(explorer, "save", 1, 2, 1, axes=EXPERT_AXES)
+    choose(explorer, "load", 2, 4, 1, axes=EXPERT_AXES)
+    explorer.get_by_label("Loading rank 5").hover()  # the second half of expert 2, whose width is 12
+    expect(explorer.locator(".summary")).to_contain_text("(expert TP 1, EP 2, expert DP 0) holds 6 boxes of expert 2:")
+    expect(explorer.locator(".summary")).to_contain_text("written by rank 1.")
+    assert overlaps(explorer, "linear_fc2") == [
+        [f"[{n}, 2:3, 0:32, 6:12]", f"[{n}, 2:3, 0:32, 0:12]", "rank 1", f"[{n}, 2:3, 0:32, 6:12]"]
+        for n in ("0:1", "1:2")
+    ]
+    assert area(explorer, ".save rect.part") == pytest.approx(area(explorer, ".load rect.held"))
+    assert explorer.locator(".load svg:has(rect.held)").count() == 4  # two tensors in each of two layers
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_each_expert_is_drawn_under_its_label(tab, width):
+    tab.set_viewport_size({"width": width, "height": 800})
+    tab.goto("explorer.html?show=experts")  # loads at EP4, so rank n has expert n
+    assert tab.locator("article").evaluate("node => node.scrollWidth - node.clientWidth") <= 16
+    for expert in range(4):
+        tab.get_by_label(f"Loading rank {expert}").click()
+        label = tab.locator(".load .tensors").get_by_text(f"expert {expert}").first.bounding_box()
+        boxes = [rectangle.bounding_box() for rectangle in tab.locator(".load rect.held").all()]
+        assert len(boxes) == 6
+        assert all(label["x"] < box["x"] + box["width"] / 2 < label["x"] + label["width"] for box in boxes)
+
+
+def test_each_model_keeps_its_layouts(explorer):
+    choose(explorer, "load", 4, 4, 3)
+    explorer.get_by_label("Loading rank 47").click()
+    explorer.select_option("#state", "experts")
+    expect(explorer.locator(".load .ranks button")).to_have_count(4)
+    expect(explorer.locator(".summary")).to_contain_text("of expert 3:")
+    explorer.select_option("#state", "weights")
+    expect(explorer.locator(".load .ranks button")).to_have_count(48)
 
 
 def test_keyboard_alone(explorer):
