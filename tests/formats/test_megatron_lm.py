@@ -112,16 +112,6 @@ def test_the_legacy_copy_for_the_head_is_dropped(tmp_path):
     assert list(shardbook.open(tmp_path).tensors) == ["language_model.embedding.word_embeddings.weight"]
 
 
-def test_layouts_that_cannot_be_merged_are_refused_by_name(tmp_path):
-    with pytest.raises(CheckpointError, match="experts with a tensor-parallel size of their own"):
-        shardbook.open(save_run(tmp_path / "a", gpt(experts=2), tp=2, experts=2, expert_tensor_parallel_size=1))
-    for group in range(2):
-        model = {"decoder.layers.0.mlp.experts.weight1": torch.rand(2, 2)}
-        save_rank(tmp_path / "b", f"mp_rank_00_00{group}", args=Namespace(expert_model_parallel_size=2), model=model)
-    with pytest.raises(CheckpointError, match="grouped GEMM"):
-        shardbook.open(tmp_path / "b")
-
-
 def test_damaged_runs(tmp_path):
     iteration = save_run(tmp_path, gpt(), tp=2) / "iter_0000007"
     with pytest.raises(CheckpointError, match="part of the megatron_lm checkpoint"):

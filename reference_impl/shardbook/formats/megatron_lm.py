@@ -84,6 +84,9 @@ def _read_rank_files(folder: Location, first: Location) -> Checkpoint:
     checkpoint = rank_files.unmerged("megatron_lm", states, parallel)
 
     details = dict(checkpoint.details)
+    if (slices := rank_files.expert_tp(parallel, args)) != parallel.tp:
+        details["layout"] += f", experts at TP{slices}"
+    read = {f"{file.parent.name}/{RANK_FILE}" for file in files.values()}
     if has_optimizer := bool(saved.get("optimizer")) or (first.parent / "distrib_optim.pt").is_file():
         details["optimizer"] = "not read: per-rank files do not say which weight each moment belongs to"
     common = {key: value for key, value in saved.items() if not _PER_RANK_STATE.fullmatch(str(key))}
@@ -96,7 +99,7 @@ def _read_rank_files(folder: Location, first: Location) -> Checkpoint:
         step=state_dicts.recorded_step(common),
         details=details,
         has_unread_optimizer=has_optimizer,
-        unread=list(matching(folder, [_OPTIMIZER_FILES])),
+        unread=[name for name in matching(folder, [_MODEL_FILES, _OPTIMIZER_FILES]) if name not in read],
     )
 
 

@@ -4,7 +4,7 @@ from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import parsing
 from shardbook.formats import registry
 from shardbook.gc_pause import without_collections
-from shardbook.models import parallel
+from shardbook.models import joining
 from shardbook.models.dialects import trtllm
 from shardbook.storage.location import PathLike
 
@@ -27,4 +27,4 @@ def joined(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.ranks:
         return checkpoint
     with parsing(checkpoint.location, f"a {checkpoint.format} checkpoint"):
-        return (trtllm if checkpoint.dialect is Dialect.TENSORRT_LLM else parallel).merged(checkpoint)
+        return (trtllm if checkpoint.dialect is Dialect.TENSORRT_LLM else joining).merged(checkpoint)
