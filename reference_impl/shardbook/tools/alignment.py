@@ -19,6 +19,7 @@ from shardbook.models.known_settings import HARMLESS_IN_HF, changes_in
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request, carried_config, with_gains_shifted
 from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, without_optimizer
+from shardbook.models.quantized import quantized_names
 from shardbook.models.record import record_of
 from shardbook.models.settings import ZERO_CENTRED, Settings, differences
 from shardbook.tensors import LazyTensor, concatenate, stack
@@ -80,6 +81,14 @@ class _Decoded(NamedTuple):
     originals: Mapping[object, str] = {}
 
 
+def _rounding(codes: Checkpoint, other: Checkpoint) -> torch.dtype | None:
+    """The type in which a dequantized copy of `codes` would hold its weights, if `other` is one."""
+    if not quantized_names(codes) or quantized_names(other):
+        return None
+    floats = [each for each in weights_of(other).values() if each.dtype.is_floating_point and each.dtype.itemsize > 1]
+    return max(floats, key=lambda each: each.numel).dtype if floats else None
+
+
 def _decoded(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[_Decoded, _Decoded]:
     """Both as `convert` would export them. One that records no architecture takes `config`, or else the other's."""
 
@@ -87,7 +96,7 @@ def _decoded(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[_Deco
         return bool(record_of(each) or carried_config(each)) or each.dialect is Dialect.TENSORRT_LLM
 
     def decode(each: Checkpoint, borrowed: Config) -> _Decoded:
-        dtype = torch.float32 if each.dialect is Dialect.TENSORRT_LLM else None
+        dtype = torch.float32 if each.dialect is Dialect.TENSORRT_LLM else _rounding(each, b if each is a else a)
         try:
             with warnings.catch_warnings(action="ignore", category=CheckpointWarning):  # they are about an output
                 decoded = as_hf(
@@ -113,7 +122,8 @@ def aligned(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[Checkp
 
     are_one_kind = a.config and b.config and _kind(a.config) == _kind(b.config)
     if are_one_kind and (obstacle or (a.format == b.format and (ours is a or a.dialect is Dialect.HF))):
-        configs = [_essential(a.config), _essential(b.config)]
+        applied = {} if obstacle or ours is a else {"quantization_config": None}  # the values were compared
+        configs = [_essential(a.config | applied), _essential(b.config | applied)]
     elif not obstacle:
         configs = [_shared_by_formats(each.checkpoint.config) for each in decoded]
     else:
