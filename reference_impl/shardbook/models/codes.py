@@ -1,5 +1,9 @@
-"""The arithmetic of quantized numbers. A value is a code times a step, and the code is FP8, INT8 or INT4."""
+"""The arithmetic of quantized numbers. A value is a code times a step, and the code is FP8, FP4, INT8 or INT4."""
 
+import functools
+import math
+
+import numpy as np
 import torch
 
 from shardbook.geometry import Box
@@ -7,6 +11,30 @@ from shardbook.tensors import Computed, LazyTensor
 
 #: The lowest and highest code.
 CODE_RANGE = {"fp8": (-448, 448), "int8": (-128, 127), "int4": (-8, 7)}
+_FP4 = [sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+#: For each byte its two FP4 values, the low half's first. They are kept as one word, so that one look-up gets both.
+_FP4_PAIRS = np.array([(_FP4[byte & 15], _FP4[byte >> 4]) for byte in range(256)], np.float32).view(np.uint64).ravel()
+
+
+def fp4_values(packed: torch.Tensor) -> torch.Tensor:
+    """The float32 values of bytes that hold two E2M1 codes each. The last axis doubles."""
+    return torch.from_numpy(_FP4_PAIRS.take(packed.numpy(), mode="wrap").view(np.float32))
+
+
+def float_values(stored: torch.Tensor) -> torch.Tensor:
+    """Codes or scales as float32. For FP8, a table is three times as fast as PyTorch's cast."""
+    if stored.dtype.itemsize > 1:
+        return stored.float()
+    return torch.from_numpy(_byte_values(stored.dtype).numpy().take(stored.view(torch.uint8).numpy(), mode="wrap"))
+
+
+@functools.cache
+def _byte_values(dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.uint8:  # E8M0: an exponent with no sign and no mantissa
+        return torch.tensor(
+            [*(2.0 ** (byte - 127) for byte in range(255)), math.nan], dtype=torch.float32, device="cpu"
+        )
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
 
 
 def nearest_code(values: torch.Tensor, kind: str) -> torch.Tensor:
