@@ -17,7 +17,6 @@ from rank_layouts import assert_same, read_all
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, CheckpointWarning
 from shardbook.geometry import Box
-from shardbook.models.hf_config import find_family
 from shardbook.models.ledger import Ledger
 from shardbook.models.quantized import dequantized
 from shardbook.tensors import Computed, in_memory
@@ -77,6 +76,12 @@ def test_mxfp4_in_any_box_and_either_orientation(dtype):
     (found,) = values_of(tensors, MXFP4, dtype).values()
     assert_every_box(found, expected)
     assert_every_box(found.select(0, 1).permute(1, 0), expected[1].T)
+
+
+def test_mxfp4_larger_than_one_piece():
+    blocks, scales = random_bytes(2, 700, 15, 16), random_bytes(2, 700, 15, low=100, high=150)
+    found = values_of({"down_proj_blocks": blocks, "down_proj_scales": scales}, MXFP4, torch.bfloat16)
+    assert same_bits(found["down_proj"].read(), convert_moe_packed_tensors(blocks, scales))
 
 
 def test_a_read_takes_only_its_own_codes_and_scales():
@@ -279,8 +284,6 @@ def test_without_a_dtype_nemo_gets_the_configs(tmp_path):
 
 def test_without_a_dtype_megatron_gets_the_configs(model, tmp_path):
     folder, values = model
-    if not find_family(shardbook.open(folder).config):
-        pytest.skip("no table describes this model")
     report = shardbook.convert(folder, tmp_path / "middle", to="torch_dist")
     assert "dequantized to bfloat16" in str(report)
     shardbook.convert(tmp_path / "middle", tmp_path / "back", to="hf")

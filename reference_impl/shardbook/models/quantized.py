@@ -64,11 +64,11 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledge
             if weight in stored:
                 raise CheckpointError(f"Both {name} and {weight} are stored, so it is not clear which to use.")
             # The cast comes first, so that a reader who transposes an expert back gets it in its stored order.
-            tensors[weight] = checked_cast(_mxfp4(name, tensors.pop(name), stored[scale]), dtype, name).permute(0, 2, 1)
+            tensors[weight] = _Rounded(_mxfp4(name, tensors.pop(name), stored[scale]), dtype, name).permute(0, 2, 1)
         else:
             _require_plain_fp8(name, stored, scheme)
             scale = _scale_name(name, "FP8", [name + ending for ending in _FP8_SCALES], stored)
-            tensors[name] = checked_cast(_fp8(name, stored[name], stored[scale], scheme), dtype, name)
+            tensors[name] = _Rounded(_fp8(name, stored[name], stored[scale], scheme), dtype, name)
         spent.append(scale)
     ledger.drop(spent, APPLIED)
     for name in spent:
@@ -77,6 +77,17 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledge
         config = ledger.update(config, {"quantization_config": None, **dtype_fields(config, dtype)})
         config.pop("quantization_config", None)
     return replace(checkpoint, tensors=tensors, config=config)
+
+
+class _Rounded(LazyTensor):
+    """Float32 `values` in their final type, computed in pieces so small that the steps between stay in the cache."""
+
+    def __init__(self, values: LazyTensor, dtype: torch.dtype, name: str) -> None:
+        self.sources, self.shape, self.dtype = [checked_cast(values, dtype, name)], values.shape, dtype
+
+    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
+        for piece in box.blocks(1 << 18):
+            self.sources[0].read_into(piece, out[piece.relative_to(box).slices], sparse)
 
 
 def _scale_name(name: str, kind: str, candidates: list[str], tensors: Mapping[str, LazyTensor]) -> str:
