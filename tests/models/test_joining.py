@@ -7,8 +7,10 @@ from argparse import Namespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import shardbook
+from corpus import BUNDLED
 from rank_layouts import assert_same, pack, read_all
 from shardbook.checkpoint import Parallel
 from shardbook.errors import CheckpointError, DamagedCheckpointError
@@ -185,3 +187,14 @@ def test_nemo_ranks_with_whole_experts_join_and_are_cut_again(tmp_path):
     assert_same(read_all(source), job.whole)
     registry.write(parallel.split(source, Parallel(4)), tmp_path / "b.nemo", "nemo")
     assert_same(read_all(shardbook.open(tmp_path / "b.nemo")), job.whole)
+
+
+@pytest.mark.filterwarnings("ignore:.*holds no tokenizer")
+@pytest.mark.parametrize("folder", sorted(BUNDLED.glob("models/*_ranks_*")), ids=lambda folder: folder.name)
+def test_the_trainers_own_rank_files(folder, tmp_path):
+    report = shardbook.convert(folder / "checkpoint", tmp_path / "hf", to="hf")
+    assert "problem" not in str(report)
+    found, expected = read_all(shardbook.open(tmp_path / "hf")), load_file(folder / "hf_weights.safetensors")
+    copies = ("embed_tokens.weight", "shared_head.head.weight")  # which DeepSeek's files repeat in the MTP layer
+    assert all(name.endswith(copies) for name in found.keys() - expected.keys())
+    assert_same({name: found[name] for name in expected}, expected)
