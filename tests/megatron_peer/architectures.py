@@ -93,8 +93,8 @@ def _falcon(hf):
 def _experts(hf, sparse=lambda layer: True):
     pattern = [int(sparse(layer)) for layer in range(hf["num_hidden_layers"])]
     return {
-        "num_moe_experts": _first(hf, "n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"),
-        "moe_router_topk": _first(hf, "num_experts_per_tok", "moe_k"),
+        "num_moe_experts": _first(hf, "n_routed_experts", "num_experts", "num_local_experts"),
+        "moe_router_topk": hf["num_experts_per_tok"],
         "moe_ffn_hidden_size": _first(hf, "moe_intermediate_size", "intermediate_size"),
         "moe_layer_freq": 1 if all(pattern) else pattern,  # a list gives each layer keys of its own
     }
@@ -165,18 +165,9 @@ def _gpt_oss(hf):
     return _mistral(hf) | _experts(hf) | own
 
 
-def _ernie4_5_moe(hf):
-    """Right only while `e_score_correction_bias` is zero: Megatron has no expert bias with softmax routing."""
-    layers, step = range(hf["moe_layer_start_index"], hf["moe_layer_end_index"] + 1), hf["moe_layer_interval"]
-    shared = hf["moe_intermediate_size"] * hf["moe_num_shared_experts"] or None
-    experts = _experts(hf, lambda layer: layer in layers and (layer + 1) % step == 0)
-    return _llama(hf) | experts | {"rotary_interleaved": True, "moe_shared_expert_intermediate_size": shared}
-
-
 _FAMILIES = {
     "deepseek_v3": _deepseek_v3,
     "dots1": lambda hf: _qwen3(hf) | _deepseek_experts(hf),
-    "ernie4_5_moe": _ernie4_5_moe,
     "falcon": _falcon,
     "glm": lambda hf: _llama(hf) | {"rotary_interleaved": True},
     "glm4_moe": lambda hf: _llama(hf) | _deepseek_experts(hf) | {"qk_layernorm": hf.get("use_qk_norm", False)},

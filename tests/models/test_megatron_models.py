@@ -184,7 +184,7 @@ def test_gains_stored_minus_one_get_it_back():
 def test_extra_state_follows_its_layer():
     state = {f"decoder.layers.{layer}.mlp.linear_fc1._extra_state": b"fp8 %d" % layer for layer in (0, 1)}
     sharded = for_format(checkpoint_of(llama_weights(), objects=Objects(state)), "torch_dist")
-    assert len(sharded.objects) == 9  # four linear layers in each of two layers, and the last norm
+    assert len(sharded.objects) == 11  # two layers of four linear layers and an attention, and the last norm
     assert sharded.objects["decoder.layers.mlp.linear_fc1._extra_state/shard_1_2"] == b"fp8 1"
     regular = for_format(sharded, "nemo", tp=1)
     assert {name.removeprefix("model."): each for name, each in regular.objects.items() if each} == state

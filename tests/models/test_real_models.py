@@ -55,6 +55,14 @@ def test_the_way_back_has_every_key_that_megatron_saved(folder, tmp_path):
     assert ["plain GPTModel" in note for note in report.notes] == [True] * needs_a_class
 
 
+@for_each([folder for folder in CASES if "ranks" in folder.name])
+def test_rank_files_become_the_distributed_checkpoint_that_their_hugging_face_model_does(folder, tmp_path):
+    convert(folder / "checkpoint", tmp_path / "direct", to="torch_dist")
+    convert(published(folder, tmp_path / "hf"), tmp_path / "by_hf", to="torch_dist")
+    direct, by_hf = (shardbook.open(tmp_path / name) for name in ("direct", "by_hf"))
+    assert (direct.tensors.keys(), direct.objects.keys()) == (by_hf.tensors.keys(), by_hf.objects.keys())
+
+
 @for_each([folder for folder in CASES if "optim" not in folder.name])
 def test_an_average_of_both_dialects_is_the_model(folder, tmp_path):
     source = published(folder, tmp_path / "hf")

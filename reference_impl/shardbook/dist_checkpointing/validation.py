@@ -114,7 +114,8 @@ def _check_cover(key: str, shape: Shape, held: list[tuple[int, Any]]) -> None:
     if overlap := next((flaw for flaw in flaws if flaw.holders), None):
         findings.append(
             f"Overlap in {key!r}: the region {overlap.region} has a main replica on each of ranks "
-            f"{some(held[index][0] for index in overlap.holders)}. Give every copy but one a replica_id other than 0."
+            f"{some(held[index][0] for index in overlap.holders)}. If they hold different parts, give each "
+            "its offset. If they are copies, give all but one a replica_id other than 0."
         )
     if gap := next((flaw for flaw in flaws if not flaw.holders), None):
         findings.append(

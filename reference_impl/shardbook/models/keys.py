@@ -193,9 +193,10 @@ def stacked_extra_state(
     weights: Mapping[str, LazyTensor], entries: Mapping[str, Any], by_layer: bool, norms_apart: bool = False
 ) -> dict[str, Any]:
     """The sharded objects that GPTModel asks for: one for each module with extra state, None unless in `entries`."""
-    has_state = re.compile(r"(.*\.(?:linear_\w+|eh_proj|\w+norm)\.)weight|(.*\.core_attention\.)softmax_offset")
-    modules = filter(None, map(has_state.fullmatch, state_dict_keys(weights, norms_apart)))
-    every = dict.fromkeys(f"{each[1] or each[2]}_extra_state" for each in modules) | dict(entries)
+    has_state = re.compile(r"\.(linear_\w+|eh_proj|\w+norm)\.weight$")
+    modules = [name.removesuffix("weight") for name in state_dict_keys(weights, norms_apart) if has_state.search(name)]
+    modules += [name.replace("linear_proj", "core_attention") for name in modules if name.endswith(".linear_proj.")]
+    every = dict.fromkeys(f"{module}_extra_state" for module in modules) | dict(entries)
     objects: dict[str, Any] = {}
     for key, shape, grid in _grids(every, None if by_layer else count_layers(weights)):
         for index, name in grid.items():

@@ -103,6 +103,8 @@ def _weights(source: Checkpoint, ledger: Ledger) -> tuple[Tensors, dict[str, Any
     tensors = ledger.without(source.tensors, r"\.inv_freq$", "RoPE frequencies, which the model computes")
     stored_as_tensors = {name: tensors.pop(name).read() for name in list(tensors) if name.endswith("._extra_state")}
     extra_state = keys.unstacked_extra_state({**source.objects.entries, **stored_as_tensors})
+    grouped = "the extra state of grouped experts, which serves only the rank that saved it"
+    extra_state = ledger.without(extra_state, r"\.experts\.linear_fc\d\._extra_state$", grouped)
     weights = keys.unstacked(tensors)
     if weights[EMBEDDING].ndim != 2 or not weights[EMBEDDING].numel:
         raise CheckpointError(f"The embedding should be a matrix, but has the shape {weights[EMBEDDING].shape}.")
