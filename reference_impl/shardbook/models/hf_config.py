@@ -11,7 +11,7 @@ from shardbook.errors import CheckpointError, some
 from shardbook.models.known_settings import unknown_fields
 from shardbook.models.ledger import Ledger
 from shardbook.models.record import Record
-from shardbook.models.settings import YARN, ZERO_CENTRED, Settings, completed, differences, every_layer, with_one_width
+from shardbook.models.settings import ZERO_CENTRED, Settings, completed, differences, every_layer, with_one_width
 from shardbook.models.table import Config, Family, Field
 from shardbook.models.tables import all_families
 from shardbook.tensors import dtype_name
@@ -78,8 +78,6 @@ def _respelled(config: Config, family: Family | None) -> dict[str, Any]:
         rope = dict(rope)
         config.update({name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope})
         rope.setdefault("rope_type", rope.pop("type", "default"))
-        if rope["rope_type"] == "yarn":
-            rope |= {name: rope.get(name) or YARN[name] for name in ("beta_fast", "beta_slow")}
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     return config
 

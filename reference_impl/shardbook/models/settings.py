@@ -212,9 +212,18 @@ def with_one_width(settings: Settings) -> Settings:
     return settings
 
 
+def with_yarn_in_full(settings: Settings) -> Settings:
+    """Settings or a config, for comparing: the two YaRN fields that are often left out are filled in."""
+    scaling = settings.get("rope_scaling")
+    if not isinstance(scaling, dict) or scaling.get("rope_type") != "yarn":
+        return settings
+    usual = {name: scaling.get(name) or YARN[name] for name in ("beta_fast", "beta_slow")}
+    return settings | {"rope_scaling": scaling | usual}
+
+
 def differences(ours: Settings, theirs: Settings) -> list[str]:
     """The names of the settings that make two models compute different things from the same weights."""
-    ours, theirs = with_one_width(ours), with_one_width(theirs)
+    ours, theirs = (with_one_width(with_yarn_in_full(each)) for each in (ours, theirs))
     matters = dict.fromkeys([*TRAITS, *SIZES, "layernorm_epsilon"], True) | {
         "max_position_embeddings": False,
         "moe_router_topk": ours["num_moe_experts"],

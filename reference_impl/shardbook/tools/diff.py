@@ -287,8 +287,9 @@ def _sample(tensor: LazyTensor) -> tuple[Any, ...]:
 
 
 def _extra_state(checkpoint: Checkpoint) -> set[str]:
-    """The modules that have extra state. How it is cut depends on the layout, so that is left out."""
-    names = filter(is_extra_state, (*checkpoint.tensors, *checkpoint.objects))
+    """The modules that have extra state under any layer spec. How it is cut depends on the layout, and is left out."""
+    names = list(filter(is_extra_state, (*checkpoint.tensors, *checkpoint.objects)))
+    names = [name for name in names if not re.search(r"(norm|core_attention|output_layer)\._extra_state", name)]
     return {re.sub(r"(?<=layers\.)\d+\.|/shard_.*", "", respelled(name)) for name in names}
 
 
