@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+import shardbook
 from corpus import case
 from real_models import assert_same, published, tensors_of
 from shardbook import CheckpointError, convert
+from shardbook.models.ledger import Ledger
+from shardbook.models.record import read_settings
 from tiny_models import DEEPSEEK_SIZES, TRANSFORMERS, edit_config, load_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
@@ -63,7 +66,7 @@ def test_the_prediction_layers_copies_are_dropped_only_if_they_are_copies(tmp_pa
 
     report = convert(published(WITH_MTP, tmp_path / "hf", repeat), tmp_path / "out", to="torch_dist")
     assert report.dropped["a copy of lm_head.weight"] == ["model.layers.2.shared_head.head.weight"]
-    with pytest.raises(CheckpointError, match="it also has model.layers.2.embed_tokens.weight"):
+    with pytest.raises(CheckpointError, match="layers.2.embed_tokens.weight differs from model.embed_tokens.weight"):
         convert(published(WITH_MTP, tmp_path / "own", lambda each: repeat(each, 1)), tmp_path / "x", to="torch_dist")
 
 
@@ -102,3 +105,35 @@ def test_another_epsilon_is_remarked_on_and_nemo_is_refused(tmp_path):
     assert "always 1e-06 in transformers" in str(convert(source, tmp_path / "out", to="torch_dist"))
     with pytest.raises(CheckpointError, match="NeMo 1's GPT has no multi-latent attention"):
         convert(source, tmp_path / "out.nemo", to="nemo")
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_folder_that_stays_a_folder_keeps_the_prediction_layers_copies(shift, tmp_path):
+    def repeat(tensors):
+        tensors["model.layers.2.embed_tokens.weight"] = tensors["model.embed_tokens.weight"] + shift
+
+    source = published(WITH_MTP, tmp_path / "hf", repeat)
+    convert(source, tmp_path / "out", to="hf", config=source)
+    assert_same(tensors_of(tmp_path / "out"), tensors_of(source))
+    assert not shardbook.verify(source).warnings
+
+
+def test_a_ckpt_of_a_transformer_engine_run_converts_back(tmp_path):
+    convert(WITH_MTP / "checkpoint", tmp_path / "model.ckpt", to="ckpt")
+    convert(tmp_path / "model.ckpt", tmp_path / "hf", to="hf")
+    assert_same(tensors_of(tmp_path / "hf"), tensors_of(WITH_MTP / "hf_weights.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "length", "is_noted"),
+    [
+        ({"max_position_embeddings": 4096}, 4096, False),
+        ({"yarn_original_max_position_embeddings": None}, 4096, False),
+        ({}, 4096, True),
+        ({"_target_": "nemo.collections.llm.gpt.model.deepseek.DeepSeekV3Config"}, 163840, False),
+    ],
+)
+def test_older_megatron_took_yarns_length_from_the_context(fields, length, is_noted):
+    record = {"multi_latent_attention": True, "rotary_scaling_factor": 40, "mscale_all_dim": 1.0}
+    settings = read_settings(record | {"max_position_embeddings": 163840} | fields, ledger := Ledger())
+    assert (settings["rope_scaling"]["original_max_position_embeddings"], bool(ledger.notes)) == (length, is_noted)

@@ -137,3 +137,39 @@ def test_a_stack_of_experts_must_have_them_all(tmp_path):
     edit_config(tmp_path / "edited", num_local_experts=3)
     with pytest.raises(CheckpointError, match=r"mlp.experts.\w+ has the shape .* but the config makes it \(3, "):
         convert(tmp_path / "edited", tmp_path / "out", to="torch_dist")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "renamed"),
+    [
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, {}),
+        ("gpt_bigcode", {}, {"n_embd": "hidden_size"}),
+    ],
+)
+def test_a_folder_that_transformers_loads_is_sound_even_if_megatron_cannot_build_it(
+    model_type, fields, renamed, tmp_path
+):
+    source = save_model(tmp_path / "hf", model_type, **fields)
+    (source / "config.json").write_text(
+        json.dumps({renamed.get(name, name): each for name, each in config_of(source).items()})
+    )
+    load_model(source)
+    assert shardbook.verify(source).ok
+    assert shardbook.inspect(source).model.is_convertible == (model_type != "olmoe")
+
+
+def test_what_a_model_does_not_use_is_no_difference(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "first_k_dense_replace": 0}
+    source = save_model(tmp_path / "hf", "glm4_moe", **experts, head_dim=8)
+    edit_config(source, num_nextn_predict_layers=1)
+    convert(source, tmp_path / "there", to="torch_dist")
+    convert(tmp_path / "there", tmp_path / "back", to="hf")
+    edit_config(tmp_path / "back", intermediate_size=8)
+    (tmp_path / "back/shardbook.json").unlink()
+    assert shardbook.diff(source, tmp_path / "back").equal
+
+
+@pytest.mark.skipif(TRANSFORMERS < (5,), reason="only version 5 saves rope_parameters")
+def test_a_cast_folder_states_its_rope_for_transformers_4_too(tmp_path):
+    convert(save_model(tmp_path / "hf", "qwen3", rope_theta=5e5), tmp_path / "out", to="hf", dtype="bfloat16")
+    assert config_of(tmp_path / "out")["rope_theta"] == 5e5

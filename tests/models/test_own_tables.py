@@ -15,7 +15,7 @@ from tiny_models import edit_config, save_model
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 TABLE = """
 from dataclasses import replace
-from shardbook.models import family
+from shardbook.models import Weight, family
 
 START = family("llama")
 MINE = replace(START, name="Mine", model_type="mine")
@@ -63,6 +63,13 @@ def test_a_table_replaces_ours_and_may_be_appended(tmp_path):
         (None, "is not a file"),
         ("from shardbook.models import LLAMA", "defines no Family of its own"),
         ("x = 1\ny = z", "line 2, failed: NameError: name 'z' is not defined"),
+        (TABLE + "MINE = replace(MINE, weights=[START.weights])", "needs a . before it"),
+        (TABLE + "MINE = replace(MINE, fixed={'qk_layer_norm': True})", "A known one is 'qk_layernorm'"),
+        (TABLE + "MINE = replace(MINE, weights=[Weight('a.{i}', 'b')])", "has {i} in a name"),
+        (TABLE + "MINE = replace(MINE, weights=[Weight('a', 'b', shape=(16,))])", "names the setting 16"),
+        (TABLE + "MINE = replace(MINE, weights=[Weight('a', 'b', layers=[0])])", "for the `layers` of a"),
+        (TABLE + "MINE = replace(MINE, built_by='(')", "not a regular expression"),
+        (TABLE + "MINE = replace(MINE, weights=[*START.weights, replace(START.weights[0], hf='b')])", "two rows for"),
         ("x = (", "failed: SyntaxError"),
         ("import sys\nsys.exit(0)", "failed: SystemExit"),
     ],

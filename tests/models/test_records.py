@@ -144,6 +144,7 @@ def edited_bridge_folder(name, folder, **fields):
         ("gemma_bridge", {"_target_": "megatron.bridge.models.gemma.gemma4_provider.Gemma4ModelProvider"}, "Gemma4"),
         ("gemma_bridge", {"qk_layernorm": True}, "The nearest, Gemma, cannot have qk_layernorm=True"),
         ("gpt_oss_bridge", {"activation_func_clamp_value": 5.0}, "GPT-OSS, cannot have activation_func_clamp_value=5"),
+        ("qwen3_bridge", {"window_size": [7, 0]}, "The nearest, Qwen3, cannot have sliding_window=8"),
         ("qwen3_bridge", {"yarn_rotary_scaling_factor": 4.0}, "yarn_rotary_scaling_factor=4.0"),
     ],
 )

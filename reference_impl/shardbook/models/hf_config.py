@@ -11,7 +11,15 @@ from shardbook.errors import CheckpointError, some
 from shardbook.models.known_settings import unknown_fields
 from shardbook.models.ledger import Ledger
 from shardbook.models.record import Record
-from shardbook.models.settings import ZERO_CENTRED, Settings, completed, differences, every_layer, with_one_width
+from shardbook.models.settings import (
+    IN_CODE,
+    ZERO_CENTRED,
+    Settings,
+    completed,
+    differences,
+    every_layer,
+    with_one_width,
+)
 from shardbook.models.table import Config, Family, Field
 from shardbook.models.tables import all_families
 from shardbook.tensors import dtype_name
@@ -166,6 +174,12 @@ def obstacles(family: Family, settings: Settings) -> list[str]:
     return [f"{name}={settings[name]!r}" for name in names] or list(family.refusals(settings))
 
 
+def _distance(obstacle: str) -> float:
+    """A setting that changes what a layer is made of sets two families further apart than one that does not."""
+    adds_weights = ("qk_layernorm", "num_moe_experts", "multi_latent_attention", "add_", *IN_CODE)
+    return math.inf if obstacle.startswith("these settings") else 1.5 if obstacle.startswith(adds_weights) else 1
+
+
 def choose_family(settings: Settings, base: Config, record: Record | None) -> Family:
     """The family that can express `settings`: that of the config or the record, if it can, or else the first."""
     preferred = find_family(base) or (record.family if record else None)
@@ -176,7 +190,7 @@ def choose_family(settings: Settings, base: Config, record: Record | None) -> Fa
         if not (found := obstacles(family, settings)):
             return family
         misfits.append((family, found))
-    family, found = min(misfits, key=lambda each: math.inf if each[1][0].startswith("these settings") else len(each[1]))
+    family, found = min(misfits, key=lambda each: sum(map(_distance, each[1])))
     raise CheckpointError(
         f"No Hugging Face family with a table computes what this model does. The nearest, {family.name}, "
         f"cannot have {some(found, 10)}. {_ADD_A_TABLE}."

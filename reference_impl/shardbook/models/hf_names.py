@@ -16,13 +16,15 @@ from shardbook.errors import CheckpointError, some
 from shardbook.formats.torchfile.state_dicts import flatten
 from shardbook.models.hf_config import find_family, settings_of, with_defaults
 from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
+from shardbook.models.known_settings import unknown_fields
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import UNTIED, without_copy
 from shardbook.models.optimizer import is_optimizer_state
 from shardbook.models.quantized import quantized_names
+from shardbook.models.settings import Settings
 from shardbook.models.table import Family
 from shardbook.models.transformers_classes import Expected, expected_weights
-from shardbook.models.weights import placed_rows, require_names, require_shape, to_megatron
+from shardbook.models.weights import MismatchError, placed_rows, require_names, require_shape, to_megatron
 from shardbook.tensors import LazyTensor, in_memory
 
 #: What torch.compile, activation checkpointing, FSDP and Lightning put into the names of the modules that they wrap.
@@ -47,7 +49,7 @@ def with_common_tensors(source: Checkpoint) -> Checkpoint:
     return replace(source, tensors={**found, **source.tensors}, common=common)
 
 
-def checked(source: Checkpoint, ledger: Ledger) -> tuple[Checkpoint, Tensors]:
+def checked(source: Checkpoint, ledger: Ledger, keep_copies: bool = True) -> tuple[Checkpoint, Tensors]:
     """The model under the right names, and the tensors that were saved beside it, such as a value head or an EMA copy.
 
     It is refused if its weights do not fit its config.
@@ -57,18 +59,37 @@ def checked(source: Checkpoint, ledger: Ledger) -> tuple[Checkpoint, Tensors]:
         ledger.note("The names of a quantized model are not checked against its config.")
         return by_table(source, family, ledger) if family else _unwrapped(source, has_ddp=False), {}
     if family and source.config.get("architectures") in (None, [family.architecture]):
-        source = by_table(source, family, ledger)
+        source = by_table(source, replace(family, copies={}) if keep_copies else family, ledger)
         with contextlib.suppress(CheckpointError):  # a setting that Megatron lacks is no obstacle here
             settings = settings_of(source.config)
     if family and settings:
-        source, beside = _apart(source, (name for row in family.weights for name in row.hf_names))
-        to_megatron(family, settings, source.tensors)
-        return source, beside
+        return _held_to_table(source, family, settings, ledger)
     if found := _best_class(source):
         return _by_class(source, *found, ledger)
     ledger.note("Neither a table nor transformers describes this model, so its names were kept and not checked.")
     is_all_in_ddp = all(name.startswith("module.") for name in source.tensors)
     return _renamed(_unwrapped(source, has_ddp=False), "module." if is_all_in_ddp else ""), {}
+
+
+def _held_to_table(
+    source: Checkpoint, family: Family, settings: Settings, ledger: Ledger
+) -> tuple[Checkpoint, Tensors]:
+    model, beside = _apart(source, (name for row in family.weights for name in row.hf_names))
+    own = {name: each for name, each in model.tensors.items() if not copied_by(family, name)}
+    try:
+        to_megatron(family, settings, own)
+    except MismatchError:
+        # transformers may read the config by a name that the table does not know. If so, it has the last word.
+        if unknown_fields(source.config, family) and (found := _best_class(source)):
+            with contextlib.suppress(MismatchError):
+                return _by_class(source, *found, ledger)
+        raise
+    return model, beside
+
+
+def copied_by(family: Family, name: str) -> str | None:
+    """The weight that some files repeat under this name, if it is such a name."""
+    return next((original for pattern, original in family.copies.items() if re.search(pattern, name)), None)
 
 
 def is_wrapped(source: Checkpoint) -> bool:

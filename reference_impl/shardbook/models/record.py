@@ -146,7 +146,7 @@ def read_settings(fields: Fields, ledger: Ledger) -> Settings:
     if fields.get("tokenizer_type") not in (None, "TikTokenizer"):
         settings.pop("vocab_size", None)  # other tokenizers ignore it, and `vocabulary` has a rule for NullTokenizer
     if fields.get("multi_latent_attention"):
-        rope = _latent_rope(fields)
+        rope = _latent_rope(fields, ledger)
     else:
         rope = _yarn(fields, ledger) if settings.get("position_embedding_type") == "yarn" else _rope(fields, ledger)
     return settings | _norm(fields) | _activation(fields) | rope | _window(fields)
@@ -226,7 +226,7 @@ def _yarn(fields: Fields, ledger: Ledger) -> Settings:
     return {"position_embedding_type": "rope", "rope_scaling": {"rope_type": "yarn", "factor": factor, **scaling}}
 
 
-def _latent_rope(fields: Fields) -> Settings:
+def _latent_rope(fields: Fields, ledger: Ledger) -> Settings:
     """Multi-latent attention has RoPE settings of its own, and ignores the others."""
     if "rotary_scaling_factor" not in fields:
         return {}
@@ -236,12 +236,32 @@ def _latent_rope(fields: Fields) -> Settings:
         if fields.get(name) is not None:
             yarn[name] = type(usual)(fields[name] and positive(name, fields[name]))
     if factor != 1 and fields.get("rope_type") != "rope":
+        _account_for_older_yarn(fields, yarn, ledger)
         return {"rope_scaling": {"rope_type": "yarn", "factor": factor, **yarn}}
     if factor > 1 and yarn["mscale_all_dim"]:  # Megatron sharpens the softmax for YaRN even with plain RoPE
         head = sum(whole(name, fields.get(name)) for name in ("qk_head_dim", "qk_pos_emb_head_dim"))
         sharpening = 1 + 0.1 * yarn["mscale_all_dim"] * math.log(factor)
         return {"rope_scaling": None, "softmax_scale": sharpening**2 / math.sqrt(head)}
     return {"rope_scaling": None}
+
+
+def _account_for_older_yarn(fields: Fields, yarn: dict[str, Any], ledger: Ledger) -> None:
+    """megatron-core 0.12 took YaRN's original length from the context length, and scaled the softmax by ``mscale``."""
+    original, length = "original_max_position_embeddings", fields.get("max_position_embeddings")
+    if original in fields or f"yarn_{original}" in fields:
+        return
+    if length and "_target_" in fields:  # a config class without the field is of that time
+        yarn[original] = whole("max_position_embeddings", length)
+    elif length not in (None, yarn[original]):
+        ledger.note(
+            f"The arguments do not state YaRN's original length, so it was taken to be {yarn[original]}. If "
+            f"megatron-core 0.12 or older trained this model, set rope_scaling.{original} to {length} in the output."
+        )
+    if yarn["mscale"] != yarn["mscale_all_dim"]:
+        ledger.note(
+            "If megatron-core 0.12 or older trained this model, it scaled the attention by mscale, where later "
+            "versions and the output use mscale_all_dim. The two differ here."
+        )
 
 
 def _window(fields: Fields) -> Settings:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from dataclasses import dataclass
 
 from shardbook.checkpoint import Checkpoint
@@ -25,8 +26,12 @@ class ModelSummary:
     parameters: int | None = None
     #: Those that one token passes through: all but the experts that the router does not choose for it.
     active_parameters: int | None = None
+    #: Whether both Megatron and transformers can compute it with the settings that it has.
+    is_convertible: bool = True
 
     def __str__(self) -> str:
+        if not self.is_convertible:
+            return f"{self.family}, with a setting or a head that Megatron lacks"
         if self.parameters is None:
             return self.family
         active = f", {self.active_parameters:,} active for each token" * (self.active_parameters != self.parameters)
@@ -45,10 +50,12 @@ def summary_of(checkpoint: Checkpoint) -> ModelSummary | None:
             if not (record and changes_in(record)):
                 return _counted(choose_family(settings, carried_config(checkpoint), record), settings)
     elif known := find_family(checkpoint.config):
-        if checkpoint.config.get("architectures") in (None, [known.architecture]):
+        heads = checkpoint.config.get("architectures") or []
+        if not re.search("For(?!CausalLM)", str(heads)):
             with contextlib.suppress(CheckpointError):
-                return _counted(known, settings_of(checkpoint.config))
-        return ModelSummary(known.name)
+                if not list(known.refusals(settings := settings_of(checkpoint.config))):
+                    return _counted(known, settings)
+        return ModelSummary(known.name, is_convertible=False)
     return None
 
 

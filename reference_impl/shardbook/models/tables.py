@@ -1,8 +1,11 @@
 """The families that are known: ours, those that installed packages register, and those in the file of ``--family``."""
 
 import contextlib
+import difflib
 import functools
+import inspect
 import os
+import re
 import runpy
 import traceback
 from collections.abc import Iterator
@@ -12,7 +15,8 @@ from pathlib import Path
 
 from shardbook.errors import CheckpointError, warn
 from shardbook.models.families import FAMILIES
-from shardbook.models.table import Family
+from shardbook.models.settings import NUMBERS, SIZES, TRAITS, ZERO_CENTRED
+from shardbook.models.table import Family, Weight
 
 FamilyFile = str | os.PathLike[str] | None
 _given: ContextVar[tuple[Family, ...]] = ContextVar("families", default=())
@@ -40,7 +44,7 @@ def _installed() -> list[Family]:
             loaded = entry.load()
             if not isinstance(loaded, Family):
                 raise TypeError(f"expected a Family, found a {type(loaded).__name__}")
-            found.append(loaded)
+            found.append(_checked(loaded))
         except Exception as error:  # another package's fault must not stop the jobs that do not need it
             warn(f"The installed family {entry.name} ({entry.value}) was skipped: {type(error).__name__}: {error}")
     return found
@@ -68,6 +72,38 @@ def _defined_in(path: Path) -> tuple[Family, ...]:
         raise CheckpointError(f"The family file {place} failed: {type(error).__name__}: {error}") from error
     finally:
         FAMILIES[:] = before
-    if found := tuple(each for each in values if isinstance(each, Family) and each not in before):
+    if found := tuple(_checked(each) for each in values if isinstance(each, Family) and each not in before):
         return found
     raise CheckpointError(f"{path} defines no Family of its own. Assign one to a name at the top of the file.")
+
+
+def _checked(family: Family) -> Family:
+    if mistake := next(_mistakes(family), None):
+        raise CheckpointError(f"The table of {family.name} {mistake}.")
+    return family
+
+
+def _mistakes(family: Family) -> Iterator[str]:
+    """The usual slips in a table, which would otherwise show as a traceback or as a setting that is not applied."""
+    if not all(isinstance(row, Weight) for row in family.weights):
+        yield "has an entry in `weights` that is not a Weight. A list of rows needs a * before it"
+    named = [*family.fixed, *family.optional, *(field.setting for field in family.fields if field.setting)]
+    for row in family.weights:
+        named += [each for each in (*(row.shape or ()), *filter(None, [row.only_if])) if not callable(each)]
+        if not callable(row.layers):
+            yield f"needs a function of the settings for the `layers` of {row.megatron}"
+        if odd := re.findall(r"\{(?!(?:layer|expert|mtp)\})[^}]*\}", " ".join((row.megatron, *row.hf_names))):
+            yield f"has {odd[0]} in a name, where only {{layer}}, {{expert}} and {{mtp}} may stand"
+    known = [*TRAITS, *SIZES, *NUMBERS, ZERO_CENTRED]
+    for name in (name for name in named if name not in known):
+        close = difflib.get_close_matches(str(name), known, 1)
+        yield f"names the setting {name!r}, which Shardbook does not know" + "".join(
+            f". A known one is {each!r}" for each in close
+        )
+    for field in family.fields:
+        if field.read and len(inspect.signature(field.read).parameters) != 2:
+            yield f"needs a function of the config and the settings for the `read` of {field.name}"
+    try:
+        re.compile(family.built_by or "")
+    except re.error as error:
+        yield f"has a `built_by` that is not a regular expression: {error}"

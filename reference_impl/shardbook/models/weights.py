@@ -1,6 +1,7 @@
 """Between Hugging Face's weights and Megatron's, by a family's table. Every tensor is accounted for."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -78,6 +79,7 @@ def _sliced(tensors: Mapping[str, LazyTensor], wanted: list[str], experts: int) 
 def to_megatron(family: Family, settings: Settings, tensors: Mapping[str, LazyTensor]) -> Tensors:
     """Megatron's weights, from Hugging Face's under exactly the names of the table."""
     rows = placed_rows(family, settings)
+    _require_distinct(family.name, [each.megatron for each in rows])
     wanted = [name for each in rows for name in each.hf]
     tensors = _sliced(tensors, wanted, settings["num_moe_experts"])
     require_names(family.name, wanted, tensors)
@@ -96,10 +98,13 @@ def to_megatron(family: Family, settings: Settings, tensors: Mapping[str, LazyTe
     return weights
 
 
+def _require_distinct(model: str, names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        raise CheckpointError(f"The table of {model} has two rows for {Counter(names).most_common(1)[0][0]}.")
+
+
 def require_names(model: str, expected: list[str], found: Collection[str]) -> None:
-    if len(set(expected)) < len(expected):
-        twice = next(name for name in expected if expected.count(name) > 1)
-        raise CheckpointError(f"The table of {model} has two rows for {twice}.")
+    _require_distinct(model, expected)
     missing, unknown = [name for name in expected if name not in found], sorted(set(found) - set(expected))
     problems = [f"it lacks {some(missing)}"] * bool(missing) + [f"it also has {some(unknown)}"] * bool(unknown)
     if problems:

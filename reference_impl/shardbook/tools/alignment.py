@@ -21,7 +21,7 @@ from shardbook.models.model import Request, carried_config, with_gains_shifted
 from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, without_optimizer
 from shardbook.models.quantized import quantized_names
 from shardbook.models.record import record_of
-from shardbook.models.settings import ZERO_CENTRED, Settings, differences, with_yarn_in_full
+from shardbook.models.settings import ZERO_CENTRED, Settings, differences, with_one_width, with_yarn_in_full
 from shardbook.tensors import LazyTensor, concatenate, stack
 from shardbook.tools.convert.translation import Config, as_hf
 
@@ -164,10 +164,13 @@ def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
     if family := find_family(config):
         config = with_defaults(config)
         with contextlib.suppress(CheckpointError):  # some settings have several spellings
-            config |= hf_config(family, settings_of(config), {}, Ledger()) | {
+            config |= hf_config(family, with_one_width(settings_of(config)), {}, Ledger()) | {
                 "architectures": config.get("architectures")
             }
-        config = with_yarn_in_full(config)
+        # Whether optional weights exist shows in the tensors.
+        config = with_yarn_in_full(config) | {
+            each.name: None for each in family.fields if each.setting in family.optional
+        }
     return {name: value for name, value in config.items() if not _INCIDENTAL.fullmatch(str(name))}
 
 

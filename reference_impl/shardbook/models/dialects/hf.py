@@ -38,6 +38,9 @@ def decode(source: Checkpoint, request: Request) -> Model:
     settings, files = settings_of(source.config), tokenizer.files_of(source, None, request.ledger)
     if refusals := list(family.refusals(settings)):
         raise CheckpointError(f"Megatron's GPT would not compute what this {family.name} does: it has {refusals[0]}.")
+    for name in source.tensors:
+        if original := hf_names.copied_by(family, name):
+            raise CheckpointError(f"{name} differs from {original}, and Megatron has one weight for both.")
     weights = to_megatron(family, settings, source.tensors)
     for remark in family.remarks(settings):
         request.ledger.note(remark)
@@ -85,12 +88,12 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
     ledger = request.ledger
     is_finished = source.dialect is Dialect.HF and not request.config and not hf_names.is_wrapped(source)
     if is_finished and request.tokenizer is None and request.is_written:
-        return source
+        return _for_both_versions(source, ledger)
     source = _with_config(weights_only(source, NOUN, ledger, keep_extra_state=False), request)
     if is_finished:
         family = find_family(source.config)
         return _folder(hf_names.by_table(source, family, ledger) if family else source, request)
-    source, beside = hf_names.checked(source, ledger)
+    source, beside = hf_names.checked(source, ledger, keep_copies=request.is_written)
     if not request.is_written:  # a comparison must see them
         return _folder(replace(source, tensors={**source.tensors, **beside}), request)
     ledger.drop(beside, "tensors that are no part of the model that the config describes")
@@ -100,11 +103,16 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
     return _folder(replace(source, config=config), request)
 
 
+def _for_both_versions(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
+    with contextlib.suppress(CheckpointError):  # a config that is only carried need not be understood
+        return replace(checkpoint, config=for_both_versions(checkpoint.config, ledger))
+    return checkpoint
+
+
 def _folder(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     if request.is_written:
         tokenizer.warn_if_absent(checkpoint, checkpoint.artifacts)
-        with contextlib.suppress(CheckpointError):  # a config that is only carried need not be understood
-            checkpoint = replace(checkpoint, config=for_both_versions(checkpoint.config, request.ledger))
+        checkpoint = _for_both_versions(checkpoint, request.ledger)
     return replace(checkpoint, dialect=Dialect.HF, common={}, objects=Objects())
 
 

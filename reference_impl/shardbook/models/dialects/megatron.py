@@ -101,7 +101,7 @@ def _nemo_window(source: Checkpoint, record: Record, seen: int, given: int | Non
 def _weights(source: Checkpoint, ledger: Ledger) -> tuple[Tensors, dict[str, Any]]:
     """The weights and the ``_extra_state`` entries, in the tables' spelling."""
     tensors = ledger.without(source.tensors, r"\.inv_freq$", "RoPE frequencies, which the model computes")
-    stored_as_tensors = {name: tensors.pop(name).read() for name in list(tensors) if name.endswith("._extra_state")}
+    stored_as_tensors = {name: tensors.pop(name).read() for name in list(tensors) if "._extra_state" in name}
     extra_state = keys.unstacked_extra_state({**source.objects.entries, **stored_as_tensors})
     grouped = "the extra state of grouped experts, which serves only the rank that saved it"
     extra_state = ledger.without(extra_state, r"\.experts\.linear_fc\d\._extra_state$", grouped)

@@ -24,6 +24,6 @@ NEMOTRON = replace(
         Field("mlp_bias", "add_bias_linear", False),
     ],
     weights=weights_with_layer_norm("up_proj", "down_proj"),
-    harmless=("kv_channels", "nemo_version"),
+    harmless=("kv_channels", "nemo_version", "rope_percent"),
     token_ids=(2, 3, None),
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardbook.models.families.experts import ROUTED_EXPERTS
 from shardbook.models.families.llama import ATTENTION_AND_NORMS, OUTSIDE_LAYERS, QK_NORMS, llama_fields
 from shardbook.models.families.qwen_moe import NORM_TOPK_PROB, QWEN3_MOE
-from shardbook.models.parts import query_rows
+from shardbook.models.parts import key_rows, query_rows
 from shardbook.models.settings import Settings
 from shardbook.models.table import Field
 
@@ -33,7 +33,7 @@ OLMOE = replace(
     weights=[
         *OUTSIDE_LAYERS,
         *ATTENTION_AND_NORMS,
-        *(replace(row, shape=(query_rows,)) for row in QK_NORMS),
+        *(replace(row, shape=(rows,)) for row, rows in zip(QK_NORMS, (query_rows, key_rows), strict=True)),
         *ROUTED_EXPERTS,
     ],
     built_by=r"megatron\.bridge\.models\.olmoe\.olmoe_provider\.(olmoe_layer_spec|OlMoEModelProvider)",

@@ -1,5 +1,6 @@
 """Qwen2-MoE and Qwen3-MoE: Qwen2 and Qwen3 with experts in some or all layers."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shardbook.errors import CheckpointError
@@ -48,6 +49,11 @@ def experts_as_read(config: Config) -> Config:
     return {"num_experts": config["num_local_experts"]} if "num_local_experts" in config else {}
 
 
+def _remarks(settings: Settings) -> Iterator[str]:
+    if settings["kv_channels"] * settings["num_attention_heads"] != settings["hidden_size"]:
+        yield "transformers 4 cannot build a Qwen2-MoE whose heads do not add up to its hidden size. Version 5 can."
+
+
 _ROWS = [*OUTSIDE_LAYERS, *ATTENTION_AND_NORMS, *DENSE_MLP, *ROUTED_EXPERTS]
 
 QWEN2_MOE = replace(
@@ -57,7 +63,7 @@ QWEN2_MOE = replace(
     architecture="Qwen2MoeForCausalLM",
     fixed={**MISTRAL.fixed, "moe_shared_expert_gate": True},
     fields=[
-        *llama_fields(groups=16, positions=32768, epsilon=1e-6, theta=1e4, without=["head_dim"]),
+        *llama_fields(groups=16, positions=32768, epsilon=1e-6, theta=1e4),
         *_fields(experts=60, chosen=4, width=1408),
         Field("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", 5632),
         Field("qkv_bias", "add_qkv_bias", True),
@@ -69,6 +75,7 @@ QWEN2_MOE = replace(
         Weight(f"{LAYER}mlp.shared_experts.gate_weight", f"{HF}mlp.shared_expert_gate.weight", layers=expert_layers),
     ],
     as_saved=separate_experts,
+    remarks=_remarks,
 )
 
 QWEN3_MOE = replace(
@@ -84,5 +91,5 @@ QWEN3_MOE = replace(
     weights=[*_ROWS, *QK_NORMS],
     as_saved=separate_experts,
     as_read=experts_as_read,
-    harmless=(*QWEN3.harmless, "num_local_experts"),
+    harmless=(*QWEN3.harmless, "num_local_experts", "qkv_bias", "shared_expert_intermediate_size", "use_qk_norm"),
 )

@@ -47,6 +47,11 @@ STARCODER2 = replace(
         Field("sliding_window", "sliding_window"),
     ],
     weights=weights_with_layer_norm("c_fc", "c_proj"),
-    harmless=("embedding_dropout", "residual_dropout", "mlp_type", "norm_type"),
+    harmless=(
+        *("embedding_dropout", "residual_dropout", "mlp_type", "norm_type"),
+        # The published configs keep these from StarCoder, and transformers does not read them.
+        *("activation_function", "attention_softmax_in_fp32", "layer_norm_epsilon", "multi_query"),
+        *("attn_pdrop", "embd_pdrop", "resid_pdrop", "scale_attention_softmax_in_fp32", "scale_attn_weights"),
+    ),
     token_ids=(50256, 50256, None),
 )
