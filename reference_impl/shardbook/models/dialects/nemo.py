@@ -36,6 +36,14 @@ NOUN = "a .nemo"
 PRECISIONS = {torch.float16: 16, torch.bfloat16: "bf16"}
 _TARGET = "nemo.collections.nlp.models.language_modeling.megatron_gpt_model.MegatronGPTModel"
 _KEEPS_THE_CONFIG = "Convert --to torch_dist, which keeps the Hugging Face config as it is."
+#: The traits that NeMo 2.3.2, on megatron-core 0.12, ignores or overrules in a config like ours.
+_NOT_IN_NEMO = """
+    activation_func_clamp_value apply_residual_connection_post_layernorm attention_output_gate attention_type
+    attn_logit_softcapping final_logit_softcapping glu_linear_offset headscale moe_mlp_glu_interleave_size
+    moe_shared_expert_gate no_rope_freq normalize_attention_scores post_layernorm qk_l2_norm
+    qk_norm_across_heads rotary_base_local softmax_type transformer_block_type use_mup window_attn_skip_freq
+"""
+_ACTIVATIONS = ("gelu", "geglu", "openai-gelu", "openai-geglu", "reglu", "swiglu", "squared-relu")
 
 
 def is_nemo_gpt(source: Checkpoint) -> bool:
@@ -123,6 +131,7 @@ def _described(model: Model, source: Checkpoint, request: Request, lay_out: bool
         if lost := [name for name, value in model.settings.items() if name not in NAMES_READ and value is not None]:
             ledger.note(f"A NeMo config has no field for {some(lost)}, so NeMo will build the model without.")
         config = nemo_config(model.settings) | {"precision": PRECISIONS.get(model.weights[EMBEDDING].dtype, 32)}
+        _warn_if_top_1(model.settings)
         if model.base:  # where the kept config is wrong, silence would let it win on the way back
             wrong = set(differences(model.settings, settings_of(model.base))) - {"vocab_size"}
             spelled = {**NEMO_NAMES, "sliding_window": "window_size", "rope_scaling": "seq_len_interpolation_factor"}
@@ -136,6 +145,15 @@ def _described(model: Model, source: Checkpoint, request: Request, lay_out: bool
         rows, changes = _layout(model, config, request.tp or 1, request.pp or 1, ledger)
         config = ledger.update(config, changes) if is_nemo else config | changes
     return replace(source, config=config, artifacts=artifacts, common={}), vocabulary.with_rows(model.weights, rows)
+
+
+def _warn_if_top_1(settings: Settings) -> None:
+    is_softmax_last = settings["moe_router_score_function"] == "softmax" and not settings["moe_router_pre_softmax"]
+    if settings["num_moe_experts"] and settings["moe_router_topk"] == 1 and is_softmax_last:
+        warn(
+            "NeMo will refuse to build this model: Megatron does not allow moe_router_topk=1 with the softmax after "
+            "the choice. Do not set moe_router_pre_softmax, as its message advises: that is another model."
+        )
 
 
 def _layout(model: Model, config: Mapping[str, Any], tp: int, pp: int, ledger: Ledger) -> tuple[int, dict[str, Any]]:
@@ -166,17 +184,22 @@ def _layout(model: Model, config: Mapping[str, Any], tp: int, pp: int, ledger: L
 
 
 def nemo_config(settings: Settings) -> dict[str, Any]:
-    """The config of a MegatronGPTModel with these settings. NeMo hands the fields that it does not know to Megatron."""
+    """The config of a MegatronGPTModel with these settings. NeMo hands on those that Megatron has a field for."""
     if settings["multi_latent_attention"]:
         raise CheckpointError(f"NeMo 1's GPT has no multi-latent attention. {_KEEPS_THE_CONFIG}")
-    if settings["post_layernorm"] or settings["qk_norm_across_heads"] or settings["softmax_type"] != "vanilla":
-        raise CheckpointError(f"NeMo 1 has no layer that computes what this model's layers do. {_KEEPS_THE_CONFIG}")
+    lacking = [name for name in _NOT_IN_NEMO.split() if settings[name] != TRAITS[name]]
+    lacking += ["activation"] if settings["activation"] not in _ACTIVATIONS else []
+    if lacking:
+        named = some([f"{name}={settings[name]!r}" for name in lacking], 8)
+        raise CheckpointError(f"NeMo 1 has no layer that computes {named}. {_KEEPS_THE_CONFIG}")
     settings = with_one_width(settings) | {"moe_layer_freq": settings["moe_layer_freq"]}
     spelled_apart = {"vocab_size", "sliding_window", "rope_scaling", *falcon.CUSTOM}
     if settings["moe_ffn_hidden_size"] == settings["ffn_hidden_size"]:
         spelled_apart.add("moe_ffn_hidden_size")
     always = ("normalization", "activation", "position_embedding_type", "add_bias_linear", "rotary_percent")
     config: dict[str, Any] = {"mcore_gpt": True, "micro_batch_size": 1, "global_batch_size": 1}
+    config["optim"] = {"name": "fused_adam"}  # NeMo reads this section even when it only restores
+    config["transformer_engine"] = True  # its other layers have other keys, and no window
     for name in (*SIZES, *NUMBERS, *TRAITS):
         if name not in spelled_apart and (name in always or settings[name] != TRAITS.get(name)):
             config[NEMO_NAMES.get(name, name)] = settings[name]
@@ -187,7 +210,7 @@ def nemo_config(settings: Settings) -> dict[str, Any]:
         "normalization": settings["normalization"].lower(),
         "activation": f"fast-{activation}" if activation.endswith("glu") else activation,
         "openai_gelu": activation != settings["activation"],
-        "bias_activation_fusion": activation != settings["activation"],
+        "bias_activation_fusion": False,  # Megatron refuses it with openai_gelu, and it would approximate gelu
         "bias_dropout_add_fusion": False,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
