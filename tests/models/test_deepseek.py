@@ -103,7 +103,7 @@ def test_what_megatron_would_compute_differently_is_refused(fields, message, tmp
 def test_another_epsilon_is_remarked_on_and_nemo_is_refused(tmp_path):
     source = published(WITH_MTP, tmp_path / "hf", rms_norm_eps=1e-5)
     assert "always 1e-06 in transformers" in str(convert(source, tmp_path / "out", to="torch_dist"))
-    with pytest.raises(CheckpointError, match="NeMo 1's GPT has no multi-latent attention"):
+    with pytest.raises(CheckpointError, match="no NeMo 1 config for multi-latent attention"):
         convert(source, tmp_path / "out.nemo", to="nemo")
 
 

@@ -55,6 +55,13 @@ def test_the_way_back_has_every_key_that_megatron_saved(folder, tmp_path):
     assert ["plain GPTModel" in note for note in report.notes] == [True] * needs_a_class
 
 
+@for_each([folder for folder in CASES if "optim" not in folder.name])
+def test_a_ckpt_holds_the_model_even_if_nemo_cannot_build_it(folder, tmp_path):
+    convert(folder / "checkpoint", tmp_path / "model.ckpt", to="ckpt")
+    convert(tmp_path / "model.ckpt", tmp_path / "hf", to="hf")
+    assert_same(tensors_of(tmp_path / "hf"), load_file(folder / "hf_weights.safetensors"))
+
+
 @for_each([folder for folder in CASES if "ranks" in folder.name])
 def test_rank_files_become_the_distributed_checkpoint_that_their_hugging_face_model_does(folder, tmp_path):
     convert(folder / "checkpoint", tmp_path / "direct", to="torch_dist")

@@ -19,7 +19,7 @@ def needs_model(source: Checkpoint, request: Request) -> bool:
     if has_hf_names(source, request):
         family = find_family(request.base_config(source))
         return family is not None and family not in _KEEP_THEIR_NAMES
-    return nemo.is_nemo_gpt(source) and megatron.is_sharded(source)
+    return nemo.is_nemo_gpt(source) and megatron.is_sharded(source) and nemo.can_describe(source, request)
 
 
 def encode(model: Model, source: Checkpoint, request: Request) -> Checkpoint:

@@ -1,5 +1,6 @@
 """NeMo 1's dialect: Megatron's keys after ``model.``, and the config of a MegatronGPTModel."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,7 +36,7 @@ from shardbook.models.settings import (
 NOUN = "a .nemo"
 PRECISIONS = {torch.float16: 16, torch.bfloat16: "bf16"}
 _TARGET = "nemo.collections.nlp.models.language_modeling.megatron_gpt_model.MegatronGPTModel"
-_KEEPS_THE_CONFIG = "Convert --to torch_dist, which keeps the Hugging Face config as it is."
+_KEEPS_THE_CONFIG = "Convert --to torch_dist, which keeps the model's own config as it is."
 #: The traits that NeMo 2.3.2, on megatron-core 0.12, ignores or overrules in a config like ours.
 _NOT_IN_NEMO = """
     activation_func_clamp_value apply_residual_connection_post_layernorm attention_output_gate attention_type
@@ -47,13 +48,23 @@ _ACTIVATIONS = ("gelu", "geglu", "openai-gelu", "openai-geglu", "reglu", "swiglu
 
 
 def is_nemo_gpt(source: Checkpoint) -> bool:
-    """Whether the keys are those of a GPT that NeMo 1 can build. It has no multi-latent attention."""
+    """Whether the keys are those of a GPT for which we can write a NeMo 1 config."""
     return keys.is_gpt(source.tensors) and not keys.has_latent_attention(source.tensors)
 
 
 def _has_nemo_config(source: Checkpoint) -> bool:
     record = record_of(source)
     return record is not None and record.framework is Framework.NEMO and is_nemo_gpt(source)
+
+
+def can_describe(source: Checkpoint, request: Request) -> bool:
+    """Whether a NeMo 1 config can say what this Megatron GPT computes."""
+    if _has_nemo_config(source):
+        return True
+    settings = megatron.settings_of(source, replace(request, ledger=Ledger()))
+    with contextlib.suppress(CheckpointError):
+        return bool(nemo_config(settings))
+    return False
 
 
 def _stays_state_dict(source: Checkpoint, request: Request) -> bool:
@@ -186,7 +197,7 @@ def _layout(model: Model, config: Mapping[str, Any], tp: int, pp: int, ledger: L
 def nemo_config(settings: Settings) -> dict[str, Any]:
     """The config of a MegatronGPTModel with these settings. NeMo hands on those that Megatron has a field for."""
     if settings["multi_latent_attention"]:
-        raise CheckpointError(f"NeMo 1's GPT has no multi-latent attention. {_KEEPS_THE_CONFIG}")
+        raise CheckpointError(f"Shardbook writes no NeMo 1 config for multi-latent attention. {_KEEPS_THE_CONFIG}")
     lacking = [name for name in _NOT_IN_NEMO.split() if settings[name] != TRAITS[name]]
     lacking += ["activation"] if settings["activation"] not in _ACTIVATIONS else []
     if lacking:
