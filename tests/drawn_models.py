@@ -82,6 +82,48 @@ CHOICES = {
 }
 
 
+_FOUR = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_LONG = {"max_position_embeddings": 65536}
+#: One model for each thing that a trainer has to be told: a model_type, a variant after a dash, and its fields.
+TRAINABLE = {
+    "llama-3": _LONG | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}, "rms_norm_eps": 0.01},
+    "llama-linear": {
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+        "mlp_bias": True,
+        "attention_bias": True,
+    },
+    "mistral": {"sliding_window": 8},
+    "qwen3": {"head_dim": 6, "tie_word_embeddings": True},
+    "qwen3-yarn": {"head_dim": 8, "rope_parameters": _YARN | {"rope_theta": 1e4}},
+    "qwen3_moe": _FOUR | {"num_experts": 4, "norm_topk_prob": True},
+    "qwen2_moe": _FOUR | {"num_experts": 4, "shared_expert_intermediate_size": 12, "mlp_only_layers": [1]},
+    "deepseek_v3": DEEPSEEK_SIZES
+    | _LONG
+    | {
+        "rope_parameters": _YARN
+        | {
+            "rope_theta": 1e4,
+            "factor": 16.0,
+            "original_max_position_embeddings": 4096,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        }
+    },
+    "glm4_moe": _FOUR | {"n_routed_experts": 4, "head_dim": 8, "attention_bias": True, "routed_scaling_factor": 2.5},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 8,
+        "sliding_window": 8,
+        "max_position_embeddings": 131072,
+    },
+    "gpt2": {"activation_function": "gelu_new"},
+    "gpt_bigcode": {"activation_function": "gelu"},
+    "nemotron": {"norm_eps": 0.01},
+    "glm": {"head_dim": 8, "pad_token_id": 0},
+}
+
+
 def draw_model(folder, model_type, seed):
     generator = random.Random(f"{model_type} {seed}")
     fields = {name: generator.choice(each) for name, each in CHOICES[model_type].items()}

@@ -49,6 +49,8 @@ class Dialect(enum.Enum):
 
     HF = "Hugging Face"
     MEGATRON = "Megatron Core"
+    #: Only a target has this one: Megatron Core's names, with what a trainer needs around them.
+    MEGATRON_LM = "Megatron-LM's trainer"
     NEMO = "NeMo 1"
     LIGHTNING = "Lightning"
     TENSORRT_LLM = "TensorRT-LLM"

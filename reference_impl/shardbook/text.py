@@ -1,6 +1,7 @@
 """Sizes and tables, as people type and read them."""
 
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 
 from shardbook.errors import CheckpointError, printable
@@ -36,3 +37,11 @@ def format_table(rows: Iterable[Sequence[object]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def command_lines(words: Sequence[str], width: int = 80) -> list[str]:
+    """Flags as a shell needs them quoted, in lines that keep each flag with its value."""
+    lines = [""]
+    for flag in re.split(r" (?=--)", shlex.join(words)):
+        lines[-1:] = [lines[-1], flag] if len(lines[-1]) + len(flag) >= width else [f"{lines[-1]} {flag}".lstrip()]
+    return [f"{line} \\" for line in lines[:-1]] + lines[-1:]

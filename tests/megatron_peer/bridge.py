@@ -72,6 +72,15 @@ def import_model(source, target):
     bridge.save_megatron_model(model, os.path.relpath(target))
 
 
+def logits_by_run_config(folder, input_ids):
+    """Load an iteration's folder as `load_megatron_model` does, which builds the model from its run_config.yaml."""
+    from megatron.bridge.training.model_load_save import load_megatron_model
+
+    _prepare()
+    (model,) = load_megatron_model(folder, use_cpu_init=True, mp_overrides=dict.fromkeys(GPU_ONLY.split(), False))
+    return jobs.forward(model.eval(), input_ids).clone()
+
+
 def logits(path, source, input_ids, tp, ep):
     """Load `path` into the float32 model that Bridge builds for the config in the Hugging Face folder `source`."""
     _prepare(tp, ep)

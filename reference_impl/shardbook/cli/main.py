@@ -102,7 +102,7 @@ def diff(
 @app.command()
 def convert(
     src: Annotated[str, argument("SRC", "A checkpoint of any format, or a Hugging Face hub name.")],
-    to: Annotated[str, option("FORMAT", "The format to write, such as hf, torch_dist, nemo, ckpt or safetensors.")],
+    to: Annotated[str, option("FORMAT", "The format to write, such as hf, megatron_lm, torch_dist or nemo.")],
     dst: Annotated[str | None, argument("[DST]", "The output. By default, under $NRL_MEGATRON_CHECKPOINT_DIR.")] = None,
     tp: Annotated[int | None, option("N", "Tensor-parallel size of a .nemo's rank files.")] = None,
     pp: Annotated[int | None, option("N", "Pipeline-parallel size of a .nemo's rank files.")] = None,

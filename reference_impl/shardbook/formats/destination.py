@@ -60,6 +60,10 @@ class Destination:
         #: The artifacts that were not written, because somebody else's files have their names.
         self.skipped: Sequence[str] = ()
 
+    def inside(self, name: str) -> "Destination":
+        """A file or folder in the target, for a format whose parts are committed one after another."""
+        return Destination(self.target / name, self._checkpoint, self._options, self._formats)
+
     def write_folder(self, fill: Callable[[Output], None], marker: str | None) -> None:
         """Have every rank `fill` a new folder with its share of the checkpoint, and commit it with a manifest."""
         self._write(lambda stage: fill(stage.output), marker, single_file=False)

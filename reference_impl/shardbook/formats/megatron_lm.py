@@ -6,13 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from shardbook.checkpoint import Checkpoint, Dialect, Rank
-from shardbook.errors import DamagedCheckpointError
+from shardbook.errors import CheckpointError, DamagedCheckpointError
 from shardbook.formats import rank_files
+from shardbook.formats.destination import Destination
+from shardbook.formats.distributed import torch_dist
+from shardbook.formats.distributed.folder import MARKER, RUN_CONFIG, TRAIN_STATE
 from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, matching, unfinished
 from shardbook.formats.nemo import detect_sharded, read_sharded
 from shardbook.formats.torchfile import state_dicts
+from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import Location
-from shardbook.storage.output import MANIFEST
+from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.replacing import ExistsError
+from shardbook.storage.sink import Sink
 from shardbook.tensors import LazyTensor
 
 TRACKER, RANK_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
@@ -52,7 +58,11 @@ def read(location: Location) -> Checkpoint:
     checkpoint = read_sharded(folder) if first is None else _read_rank_files(folder, first)
     named = _ITERATION.fullmatch(folder.name)
     step = int(named[1]) if checkpoint.step is None and named and named[1] else checkpoint.step
-    return replace(checkpoint, format="megatron_lm", location=folder, step=step)
+    return replace(checkpoint, format="megatron_lm", location=folder, step=step, dialect=Dialect.MEGATRON)
+
+
+def _folder_name(tracked: str) -> str:
+    return tracked if tracked == "release" else f"iter_{int(tracked):07d}"
 
 
 def _tracked_iteration(run: Location) -> Location:
@@ -61,7 +71,7 @@ def _tracked_iteration(run: Location) -> Location:
         raise DamagedCheckpointError(
             f"{run / TRACKER} should hold a number or 'release', but holds {text[:40]!r}. Give an iter_* folder."
         )
-    folder = run / (text if text == "release" else f"iter_{int(text):07d}")
+    folder = run / _folder_name(text)
     if not folder.is_dir():
         raise DamagedCheckpointError(
             f"{run / TRACKER} selects {folder.name}, which is missing. `shardbook latest` finds the newest whole one."
@@ -124,13 +134,42 @@ def _head_by_head(fused: LazyTensor, parts: int, head_size: int, version: float)
     return fused.reshape((*stored, columns)).permute(*order, 3).reshape(fused.shape)
 
 
+def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
+    """One iteration, or ``release`` for a checkpoint with no step, and then the tracker. Other iterations stay."""
+    tracked = "release" if checkpoint.step is None else str(checkpoint.step)
+    at_the_top = {name: file for name, file in checkpoint.artifacts.items() if name in (RUN_CONFIG, TRAIN_STATE)}
+    others = {name: file for name, file in checkpoint.artifacts.items() if name not in at_the_top}
+
+    def fill(output: Output) -> None:
+        torch_dist.fill(replace(checkpoint, artifacts=others), output, options)
+        for name, file in at_the_top.items() if options.team.leads else ():
+            output.copy(name, file)
+
+    def fill_tracker(sink: Sink) -> None:
+        sink.write(tracked.encode())
+
+    options.team.from_leader(lambda: _require_room(destination, options))
+    destination.inside(_folder_name(tracked)).write_folder(fill, MARKER)
+    destination.inside(TRACKER).write_file(fill_tracker)
+
+
+def _require_room(destination: Destination, options: WriteOptions) -> None:
+    run = destination.target
+    if run.is_dir() and _is_run(run) and not options.overwrite:
+        raise ExistsError(f"{run} already exists. To add to that run and make its tracker name this, pass --overwrite.")
+    if destination.check().old:
+        raise CheckpointError(f"{run} is a checkpoint, and a run folder holds checkpoints. Choose another folder.")
+
+
 # An iteration that is a distributed checkpoint owns what its backend says, and a run's folder owns nothing.
 FORMAT = Format(
     "megatron_lm",
     detect,
     read,
+    write,
     owns=(_MODEL_FILES, _OPTIMIZER_FILES),
     pieces=(_MODEL_FILES, _OPTIMIZER_FILES),
-    dialect=Dialect.MEGATRON,
-    holds=Holds.STATE | Holds.CONFIG,
+    dialect=Dialect.MEGATRON_LM,
+    holds=Holds.STATE | Holds.CONFIG | Holds.FILES,
+    options=("tp", "pp"),
 )

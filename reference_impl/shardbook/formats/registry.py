@@ -37,8 +37,9 @@ def format_of(checkpoint: Checkpoint) -> Format:
 
 
 def target_like(checkpoint: Checkpoint) -> Format:
-    """The writable format that is nearest to the checkpoint's own."""
-    return targets().get(checkpoint.format) or targets().get(checkpoint.backend or "", torch_dist.FORMAT)
+    """The writable format that is nearest to the checkpoint's own. For one save of a run, that is not a whole run."""
+    own = None if checkpoint.format == megatron_lm.FORMAT.name else targets().get(checkpoint.format)
+    return own or targets().get(checkpoint.backend or "", torch_dist.FORMAT)
 
 
 def identify(location: Location, formats: Sequence[Format] = FORMATS) -> tuple[Format | None, Found]:

@@ -67,8 +67,13 @@ def account_for_record(record: Record, target: str, ledger: Ledger) -> None:
             f"The checkpoint has {some(changes, 10)}, which changes what the model computes and which {target} cannot "
             "express. Convert --to torch_dist, which keeps the checkpoint's own settings."
         )
+    _report(unknown_in(record), ledger)
+
+
+def unknown_in(record: Record) -> list[str]:
+    """What in the record may or may not change the result."""
     classes = [f"the class {name}" for name in record.classes if not _is_class("plain", name)]
-    _report([*unclassified(record.fields), *_set_in(record, UNCLEAR), *classes], ledger)
+    return [*unclassified(record.fields), *_set_in(record, UNCLEAR), *classes]
 
 
 def account_for_config(config: Mapping[str, Any], family: Family, ledger: Ledger) -> None:

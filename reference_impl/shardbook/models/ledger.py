@@ -1,7 +1,7 @@
 """The account that a conversion keeps of everything that it did not simply copy."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -24,6 +24,11 @@ class Ledger:
     def drop(self, names: Iterable[object], reason: str) -> None:
         for name in names:
             self.dropped.setdefault(reason, []).append(str(name))
+
+    def keep(self, names: Container[str]) -> None:
+        """Take back that these were dropped."""
+        left = {reason: [each for each in dropped if each not in names] for reason, dropped in self.dropped.items()}
+        self.dropped = {reason: dropped for reason, dropped in left.items() if dropped}
 
     def without(self, entries: Mapping[str, T], pattern: str, reason: str) -> dict[str, T]:
         """The entries whose names do not match `pattern`. The others are dropped for `reason`."""

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError
 from shardbook.models import keys
-from shardbook.models.dialects import megatron
+from shardbook.models.dialects import trainer
 from shardbook.models.hf_config import choose_family, find_family, settings_of
-from shardbook.models.known_settings import changes_in
 from shardbook.models.model import Request, carried_config
 from shardbook.models.record import record_of
 from shardbook.models.settings import Settings
@@ -42,13 +41,8 @@ def summary_of(checkpoint: Checkpoint) -> ModelSummary | None:
     """None unless a family's table describes the model."""
     if keys.is_gpt(checkpoint.tensors):
         with contextlib.suppress(CheckpointError):
-            record, settings = record_of(checkpoint), megatron.settings_of(checkpoint, Request())
-            shape = next(
-                each.shape for name, each in checkpoint.tensors.items() if keys.respelled(name) == keys.EMBEDDING
-            )
-            settings["vocab_size"] = settings["vocab_size"] or (shape[0] if shape else None)
-            if not (record and changes_in(record)):
-                return _counted(choose_family(settings, carried_config(checkpoint), record), settings)
+            settings = trainer.described(checkpoint, Request())
+            return _counted(choose_family(settings, carried_config(checkpoint), record_of(checkpoint)), settings)
     elif known := find_family(checkpoint.config):
         heads = checkpoint.config.get("architectures") or []
         if not re.search("For(?!CausalLM)", str(heads)):

@@ -9,7 +9,7 @@ import reprlib
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,13 @@ from shardbook.drawing import Layout, draw
 from shardbook.errors import CheckpointError, describe_os_error, printable, some
 from shardbook.geometry import Box, Shape
 from shardbook.models import opening
+from shardbook.models.dialects import trainer
 from shardbook.models.optimizer import PER_WEIGHT_STATE, OptimizerFormat, is_optimizer_state, optimizer_format
 from shardbook.models.summary import ModelSummary, summary_of
 from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import PathLike
 from shardbook.tensors import LazyTensor, dtype_name
-from shardbook.text import count, format_size, format_table
+from shardbook.text import command_lines, count, format_size, format_table
 
 _PICTURE_TYPES = (".png", ".svg", ".pdf")
 _MOST_DRAWN = 6
@@ -80,6 +81,8 @@ class Inspection:
     problems: list[str]
     #: The model's ``family``, ``parameters`` and ``active_parameters`` by its config, if a table describes it.
     model: ModelSummary | None = None
+    #: For a Megatron GPT, the flags by which Megatron-LM builds it. Empty if it has none that do.
+    arguments: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         size = f"{self.weight_values:,} values in {format_size(self.weight_bytes)}"
@@ -106,6 +109,8 @@ class Inspection:
             ],
         ]
         parts = [format_table(_wrapped(facts)), *(format_table(table) for table in tables if len(table) > 1)]
+        if self.arguments and self.pattern is None:
+            parts.append("\n  ".join(["Megatron-LM builds this model with:", *command_lines(self.arguments)]))
         return printable(self.path) + "\n" + "\n\n".join(parts)
 
     def _tensor_rows(self) -> list[tuple[str, ...]]:
@@ -141,7 +146,7 @@ def inspect(
         )
     with tables_in(family):
         checkpoint = opening.open(path)
-        model = summary_of(checkpoint)
+        model, arguments = summary_of(checkpoint), trainer.arguments(checkpoint)
     summaries = _summaries(checkpoint.tensors)
     chosen = summaries if tensors is None else _matching(summaries, tensors)
     if plot is not None:
@@ -166,6 +171,7 @@ def inspect(
         notes=checkpoint.notes,
         problems=list(checkpoint.problems),
         model=model,
+        arguments=arguments,
     )
 
 

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 import shardbook
 from corpus import same_bits
+from drawn_models import TRAINABLE
 from real_megatron import bridge
 from tiny_models import eager_logits, save_model
 
@@ -52,3 +53,11 @@ def test_bridges_import_converts_back_with_no_options(model_type, tmp_path):
     assert found.keys() == expected.keys()
     assert [name for name in expected if not same_bits(found[name], expected[name])] == []
     torch.testing.assert_close(eager_logits(tmp_path / "back", IDS), eager_logits(source, IDS), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", [*TRAINABLE, "gemma", "gemma2", "gemma3_text", "olmoe"])
+def test_bridge_builds_the_model_of_a_run_folder_from_its_run_config(name, tmp_path):
+    source = save_model(tmp_path / "hf", name.partition("-")[0], **TRAINABLE.get(name) or MODELS[name][0])
+    shardbook.convert(source, tmp_path / "run", to="megatron_lm")
+    found = bridge().call("bridge.logits_by_run_config", 1, tmp_path / "run/release", IDS)
+    torch.testing.assert_close(found, eager_logits(source, IDS), rtol=0, atol=2e-5)

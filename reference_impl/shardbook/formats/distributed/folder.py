@@ -27,8 +27,8 @@ from shardbook.tensors import LazyTensor, Mosaic
 MARKER, COMMON = "metadata.json", "common.pt"
 #: A folder that Megatron does not look in, for the model's config and tokenizer.
 EXTRAS = "shardbook.extras"
-#: Where Megatron-Bridge describes the model.
-RUN_CONFIG = "run_config.yaml"
+#: Where Megatron-Bridge describes the model, and where it counts steps and samples.
+RUN_CONFIG, TRAIN_STATE = "run_config.yaml", "train_state.pt"
 _CHUNK_BYTES = 64 << 20
 
 
@@ -128,8 +128,10 @@ class Shards(ABC):
         extras = (self.folder / EXTRAS).files()
         artifacts = {name.removeprefix("files/"): file for name, file in extras.items() if name.startswith("files/")}
         described = extras["config.json"].read_json() if "config.json" in extras else model_config(common, self.folder)
-        if not described and (self.folder / RUN_CONFIG).is_file():
-            artifacts[RUN_CONFIG] = (self.folder / RUN_CONFIG).file()
+        bridges = (name for name in (RUN_CONFIG, TRAIN_STATE) if (self.folder / name).is_file())
+        artifacts |= {name: (self.folder / name).file() for name in bridges}
+        # Bridge saves no arguments. Where there are some, we derived its file from them, and they say more.
+        if not described and "args" not in common and (self.folder / RUN_CONFIG).is_file():
             try:
                 model = read_yaml(artifacts[RUN_CONFIG]).get("model")
                 described = model if isinstance(model, dict) and "_target_" in model else {}

@@ -175,6 +175,19 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
         ledger.note(
             f"{RUN_CONFIG} is kept under {EXTRAS}/files. For Megatron-Bridge, copy it to the top of the folder."
         )
+    source = with_given_files(source, request)
+    is_state_dict = source.arrangement in (Arrangement.STATE_DICT, Arrangement.RANK_FILES) and not is_sharded(source)
+    if not (is_state_dict and record and keys.is_gpt(source.tensors)):
+        return made_reshardable(source, ledger)
+    source = without_optimizer(source, ledger, "optimizer state, which was not saved for sharding")
+    others = {name: each for name, each in source.objects.entries.items() if "_extra_state" not in name}
+    result = sharded(source, *_weights(source, ledger), record.fields)
+    return replace(result, objects=Objects(others | result.objects.entries))
+
+
+def with_given_files(source: Checkpoint, request: Request) -> Checkpoint:
+    """The checkpoint with the config and the tokenizer that the user gave."""
+    record = record_of(source)
     if request.config:
         with contextlib.suppress(CheckpointError):  # it is only stored, so it need not have a table
             settings_of(source, request)
@@ -183,13 +196,7 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
         source = replace(source, config=config)
     if request.tokenizer is not None or source.dialect is Dialect.LIGHTNING:
         source = _with_tokenizer(source, request)
-    is_state_dict = source.arrangement in (Arrangement.STATE_DICT, Arrangement.RANK_FILES) and not is_sharded(source)
-    if not (is_state_dict and record and keys.is_gpt(source.tensors)):
-        return made_reshardable(source, ledger)
-    source = without_optimizer(source, ledger, "optimizer state, which was not saved for sharding")
-    others = {name: each for name, each in source.objects.entries.items() if "_extra_state" not in name}
-    result = sharded(source, *_weights(source, ledger), record.fields)
-    return replace(result, objects=Objects(others | result.objects.entries))
+    return source
 
 
 def _with_tokenizer(source: Checkpoint, request: Request) -> Checkpoint:

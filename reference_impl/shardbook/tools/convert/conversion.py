@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from shardbook.formats import registry
 from shardbook.formats.format import Format, Holds
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.models import opening
+from shardbook.models.dialects import trainer
 from shardbook.models.ledger import FILES, Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import without_optimizer
 from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.team import Team
-from shardbook.text import format_size, parse_size
+from shardbook.text import command_lines, format_size, parse_size
 from shardbook.tools.convert.cache import converting_alone, default_destination
 from shardbook.tools.convert.translation import read_config, translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
@@ -58,6 +59,8 @@ class Conversion:
     rule: str | None = None
     #: Whether the same conversion was already there.
     reused: bool = False
+    #: For ``megatron_lm``, the flags by which Megatron-LM builds this model. Empty if it has none that do.
+    arguments: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [
@@ -74,6 +77,8 @@ class Conversion:
                 "Changed in the config:",
                 *(f"  {name}: {old} -> {new}" for name, (old, new) in self.changed.items()),
             ]
+        if self.arguments:
+            lines += ["Megatron-LM builds this model with:", *(f"  {line}" for line in command_lines(self.arguments))]
         return "\n".join(map(printable, lines))
 
 
@@ -101,7 +106,7 @@ def convert(
         src: Anything that :func:`shardbook.open` opens.
         dst: The output. With none, it goes under :func:`shardbook.default_checkpoint_dir`, where a finished
             conversion of the same source and options is reused.
-        to: ``torch_dist``, ``zarr``, ``nemo``, ``ckpt``, ``hf`` or ``safetensors``.
+        to: ``megatron_lm``, ``torch_dist``, ``zarr``, ``nemo``, ``ckpt``, ``hf`` or ``safetensors``.
         tp: The tensor-parallel size. With this or ``pp``, a .nemo gets a file for each rank.
         pp: The pipeline-parallel size.
         dtype: The dtype of the weights, such as ``"bfloat16"``. Optimizer state keeps its own.
@@ -165,6 +170,7 @@ def convert(
         ledger.notes,
         rule,
         reused,
+        trainer.arguments(output) if target.dialect is Dialect.MEGATRON_LM else [],
     )
 
 

@@ -14,7 +14,7 @@ from shardbook.checkpoint import Checkpoint, Dialect, Objects
 from shardbook.errors import CheckpointError
 from shardbook.formats import hf
 from shardbook.formats.format import Format, Holds
-from shardbook.models.dialects import ENCODERS, decode
+from shardbook.models.dialects import ENCODERS, decode, trainer
 from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.hf_config import with_defaults
 from shardbook.models.hf_names import with_common_tensors
@@ -46,6 +46,8 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
         source = encoder.encode(decode(source, request), source, request)
     elif encoder:  # the names already suit the target, or nothing better is known
         source = encoder.carry(source, request)
+    if target.dialect is Dialect.MEGATRON:
+        trainer.advise_on_bare(source, request.ledger)
     return _what_fits(source, target, request.ledger)
 
 
