@@ -33,11 +33,19 @@ class Loaded(NamedTuple):
     objects: dict
 
 
+class Trained(NamedTuple):
+    start: int  # the iteration that the run resumed from
+    losses: dict[int, float]  # by iteration, counted from 1
+    logits: torch.Tensor | None
+    log: str
+
+
 class Megatron:
     def __init__(self, peer, *modules):
         command = [peer_python(peer), PEER_CODE / "server.py", *modules]
         self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         atexit.register(self._server.communicate)
+        self.log = ""  # what the ranks printed during the last call
 
     def run(self, function, world_size, *args):
         """Call `function(*args)` on each rank of a gloo group, and return the results in rank order.
@@ -52,7 +60,8 @@ class Megatron:
             print(world_size, folder, file=self._server.stdin, flush=True)
             if "job done\n" not in self._server.stdout:
                 raise RuntimeError("The Megatron server ended; its traceback is on standard error.")
-            return _collect(Path(folder), world_size)
+            self.log = "".join(log.read_text(errors="replace") for log in sorted(Path(folder).glob("*.log")))
+            return _collect(Path(folder), world_size, self.log)
 
     def run_with_shardbook(self, function, world_size, *args):
         """As `run`, for a function that also imports Shardbook in its body, as a job that has both would."""
@@ -98,6 +107,21 @@ def gpt_logits(path, hf_config, input_ids, spec="local", tp=1, ep=1, peer="megat
     return megatron(peer, spec).logits(path, hf_config, input_ids, tp=tp, ep=ep, spec=spec, **options)
 
 
+def trainer(spec="local"):
+    """The server that runs Megatron-LM 0.19.2's trainer."""
+    return server("megatron019", *{"local": ["trainer"], "te": ["engine", "trainer"]}[spec])
+
+
+def train(arguments, ranks=1, spec="local", ids=None):
+    """Run Megatron-LM's `pretrain()` with these flags, on data that depends only on a sample's index.
+
+    `ids` asks for the final model's float32 logits; with --skip-train they judge a checkpoint as it was loaded.
+    A run that ends early raises PeerError, and so does a --load that finds no checkpoint.
+    """
+    peer = trainer(spec)
+    return Trained(*peer.call("trainer.train", ranks, list(map(str, arguments)), spec, ids), peer.log)
+
+
 @contextlib.contextmanager
 def _by_value(function):
     module = sys.modules[function.__module__]
@@ -118,7 +142,7 @@ def _job(name, *args):
     return pkgutil.resolve_name(name)(*args)
 
 
-def _collect(folder, world_size):
+def _collect(folder, world_size, log):
     for file in sorted(folder.glob("*.error")):
         kind, message, traceback = torch.load(file, weights_only=False)
         error = PeerError(f"{kind}: {message}")
@@ -126,5 +150,5 @@ def _collect(folder, world_size):
         raise error
     results = [folder / f"{rank}.result" for rank in range(world_size)]
     if not all(map(Path.exists, results)):
-        raise RuntimeError("A rank died or hung:\n" + "".join(log.read_text() for log in sorted(folder.glob("*.log"))))
+        raise RuntimeError(f"A rank died or hung:\n{log}")
     return [torch.load(file, weights_only=False) for file in results]

@@ -1,6 +1,7 @@
 """The changes under which megatron-core 0.12 and 0.19 run without a GPU. None touches what is saved or loaded."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import sys
@@ -48,20 +49,35 @@ def _bridge_to_newer_libraries():
 
 
 def prepare_model():
-    """What a GPTModel needs besides: it allocates on "cuda" by name, and makes streams."""
+    """What a GPTModel needs besides, when nobody has seeded Megatron's random generators."""
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
-    def on_cpu(make):
-        def made(*args, pin_memory=False, **options):
-            return make(*args, **options | ({"device": "cpu"} if "cuda" in str(options.get("device")) else {}))
+    pretend_device()
+    CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
 
-        return made
 
-    for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
-        setattr(torch, name, on_cpu(getattr(torch, name)))
-    CudaRNGStatesTracker.fork = torch.cuda.stream = lambda *args, **kwargs: contextlib.nullcontext()
-    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
-    torch.cuda.Stream = torch.cuda.current_stream = _Stream
+def pretend_device():
+    """Megatron allocates on "cuda" by name, and makes streams."""
+
+    def on_cpu(value):
+        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+    def redirect(real):
+        @functools.wraps(real)
+        def call(*args, pin_memory=False, **options):
+            return real(*map(on_cpu, args), **{name: on_cpu(value) for name, value in options.items()})
+
+        return call
+
+    with torch.device("cpu"):  # torch lists its factories on first use, and must list the real ones
+        torch.empty(0)
+    factories = "arange as_tensor empty empty_like full ones ones_like rand randn tensor zeros zeros_like"
+    for name in factories.split():
+        setattr(torch, name, redirect(getattr(torch, name)))
+    torch.Tensor.to = redirect(torch.Tensor.to)
+    torch.cuda.stream = lambda *args, **kwargs: contextlib.nullcontext()
+    torch.Tensor.cuda = torch.Tensor.pin_memory = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = _Stream
     torch.Tensor.record_stream = lambda self, stream: None
 
     def all_to_all(out, sent, output_split_sizes=None, input_split_sizes=None, **options):
@@ -75,10 +91,13 @@ def prepare_model():
 class _Stream:
     """Also its own event. On a CPU there is nothing to wait for."""
 
+    def __init__(self, *args, **kwargs):
+        pass
+
     def wait_stream(self, *args):
         return self
 
-    record_event = synchronize = wait_stream
+    record = record_event = synchronize = wait = wait_event = wait_stream
 
 
 def prepare_optimizer():
@@ -91,6 +110,10 @@ def prepare_optimizer():
     DistributedOptimizer._set_main_param_and_optimizer_states = lambda self, parameter, tensors: set_state(
         self, parameter, {"step": None, **tensors}
     )
+    pretend_type_names()
+
+
+def pretend_type_names():
     real_type = torch.Tensor.type
 
     def cuda_type(self, *args, **kwargs):

@@ -1,7 +1,8 @@
 """A CPU stand-in for the six modules of Transformer Engine that Megatron derives its own from.
 
 Megatron's layer spec, wrappers, checkpoint keys and sharding stay real. The parameters' names and order, and which
-modules have an `_extra_state`, are as in Transformer Engine 2.21.0's source. There is no FP8 and no backward pass.
+modules have an `_extra_state`, are as in Transformer Engine 2.21.0's source. There is no FP8, and no
+sequence parallelism.
 
 Importing this module, before Megatron, puts the stand-in in place.
 """
@@ -19,6 +20,10 @@ VERSION = "2.12.0"
 
 def _parameter(*shape, dtype):
     return torch.nn.Parameter(torch.zeros(shape, dtype=dtype))
+
+
+def _scale(size, zero_centered, dtype):
+    return torch.nn.Parameter(torch.full((size,), 0 if zero_centered else 1, dtype=dtype))
 
 
 def _normalize(x, weight, bias, eps, zero_centered):
@@ -50,7 +55,7 @@ class _Norm(_Module):
     def __init__(self, eps, zero_centered_gamma, params_dtype, normalized_shape=None, hidden_size=None, **_):
         super().__init__()
         self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
-        self.weight = _parameter(normalized_shape or hidden_size, dtype=params_dtype)
+        self.weight = _scale(normalized_shape or hidden_size, zero_centered_gamma, params_dtype)
         if isinstance(self, LayerNorm):
             self.bias = _parameter(*self.weight.shape, dtype=params_dtype)
 
@@ -67,8 +72,10 @@ class RMSNorm(_Norm):
 
 
 class _Linear(_Module):
-    def __init__(self, in_features, out_features, bias, return_bias, parallel_mode, tp_group, tp_size, **_):
+    def __init__(self, in_features, out_features, bias, return_bias, parallel_mode, tp_group, tp_size, **options):
         super().__init__()
+        self._initialize, self._tracker = options.get("init_method"), options.get("get_rng_state_tracker")
+        self._generator = [name] if (name := options.get("rng_tracker_name")) else []
         self.use_bias, self.return_bias, self.sequence_parallel = bias, return_bias, False
         self.parallel_mode, self.tp_group, self.tp_size = parallel_mode, tp_group, tp_size
         self.in_features = in_features // (tp_size if parallel_mode == "row" else 1)
@@ -76,6 +83,9 @@ class _Linear(_Module):
 
     def _add_weights(self, dtype, suffix=""):
         weight = _parameter(self.out_features, self.in_features, dtype=dtype)
+        if self._initialize and self._tracker:  # only a trainer has seeded the tracker
+            with self._tracker().fork(*self._generator):
+                self._initialize(weight)
         bias = _parameter(self.out_features, dtype=dtype) if self.use_bias else torch.empty(0, dtype=dtype)
         setattr(self, f"weight{suffix}", weight)
         setattr(self, f"bias{suffix}", bias)
@@ -84,9 +94,13 @@ class _Linear(_Module):
             split.partition_dim = int(self.parallel_mode == "row")
 
     def _project(self, x, suffix=""):
+        from megatron.core.tensor_parallel import mappings
+
+        if self.parallel_mode == "column" and self.tp_size > 1:
+            x = mappings.copy_to_tensor_model_parallel_region(x, self.tp_group)
         out = functional.linear(x, getattr(self, f"weight{suffix}"))
         if self.parallel_mode == "row" and self.tp_size > 1:
-            torch.distributed.all_reduce(out, group=self.tp_group)
+            out = mappings.reduce_from_tensor_model_parallel_region(out, self.tp_group)
         return out + getattr(self, f"bias{suffix}") if self.use_bias and not self.return_bias else out
 
 
@@ -103,7 +117,7 @@ class LayerNormLinear(_Linear):
     def __init__(self, params_dtype, normalization, eps, zero_centered_gamma, **options):
         super().__init__(**options)
         self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
-        self.layer_norm_weight = _parameter(self.in_features, dtype=params_dtype)
+        self.layer_norm_weight = _scale(self.in_features, zero_centered_gamma, params_dtype)
         self.layer_norm_bias = None
         if normalization == "LayerNorm":
             self.layer_norm_bias = _parameter(self.in_features, dtype=params_dtype)
