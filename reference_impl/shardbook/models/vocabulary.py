@@ -42,8 +42,8 @@ def true_size(
     rows = weights[EMBEDDING].shape[0]
     if (stated := recorded or given or 0) > rows:
         raise MismatchError(f"The config has {stated:,} tokens, but the embedding has only {rows:,} rows.")
-    size = min(max(stated, tokens or 0, _null_tokens(fields)), rows)
-    if recorded or _null_tokens(fields) or (given and _are_zero_from(weights, size)):
+    size = min(max(stated, tokens or 0, null_tokens(fields)), rows)
+    if recorded or null_tokens(fields) or (given and _are_zero_from(weights, size)):
         return size
     # The run may have added tokens, unless its tokenizer is at hand and would have been padded to these rows.
     multiple, tp = fields.get("make_vocab_size_divisible_by", 128), fields.get("tensor_model_parallel_size", 1)
@@ -62,7 +62,7 @@ def warn_if_too_small(size: int, tokens: int | None) -> None:
         warn(f"The tokenizer has {tokens:,} tokens, but the model only {size:,}.")
 
 
-def _null_tokens(fields: Fields) -> int:
+def null_tokens(fields: Fields) -> int:
     """The size of Megatron-LM's NullTokenizer, which before megatron-core 0.18 added a token of its own."""
     size = fields.get("vocab_size")
     is_null = fields.get("tokenizer_type") == "NullTokenizer" and type(size) is int

@@ -104,7 +104,8 @@ def described(checkpoint: Checkpoint, request: Request) -> Settings:
     record, settings = record_of(checkpoint), megatron.settings_of(checkpoint, request)
     if record and (changes := changes_in(record)):
         raise CheckpointError(f"It has {some(changes)}.")
-    return settings | {"vocab_size": settings["vocab_size"] or _embedding(checkpoint).shape[0]}
+    size = settings["vocab_size"] or (record and vocabulary.null_tokens(record.fields))
+    return settings | {"vocab_size": size or _embedding(checkpoint).shape[0]}
 
 
 def _embedding(checkpoint: Checkpoint) -> LazyTensor:
