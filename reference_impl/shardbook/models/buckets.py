@@ -15,8 +15,8 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, parsing
 from shardbook.geometry import Box
 
-_ALIGNMENT = 64
-_BUCKET = re.compile(r"(?P<group>.*)\.gbuf_idx_(?P<buffer>\d+)\.dtype_(?P<dtypes>.*)\.bucket_idx_(?P<bucket>\d+)\.\w+")
+ALIGNMENT = 64
+BUCKET = re.compile(r"(?P<group>.*)\.gbuf_idx_(?P<buffer>\d+)\.dtype_(?P<dtypes>.*)\.bucket_idx_(?P<bucket>\d+)\.\w+")
 
 
 class Padding(NamedTuple):
@@ -30,7 +30,7 @@ class Padding(NamedTuple):
     def never_in(self, box: Box) -> slice:
         """Elements of `box` that are not padding however the bucket is cut: no gap includes a multiple of 64."""
         start = box.offset[0]
-        return slice(-start % _ALIGNMENT, max(0, self.unpadded_length - start), _ALIGNMENT)
+        return slice(-start % ALIGNMENT, max(0, self.unpadded_length - start), ALIGNMENT)
 
 
 def bucket_padding(checkpoint: Checkpoint) -> dict[str, Padding]:
@@ -46,7 +46,7 @@ def bucket_padding(checkpoint: Checkpoint) -> dict[str, Padding]:
     may_be_joined = not checkpoint.has_rank_chunks  # zarr has one chunk for each share, and a conversion joins chunks
     found = {}
     for name, tensor in checkpoint.tensors.items():
-        if tensor.ndim == 1 and (bucket := _BUCKET.fullmatch(name)):
+        if tensor.ndim == 1 and (bucket := BUCKET.fullmatch(name)):
             try:
                 padded, unpadded = recorded("per_bucket_numel", bucket), recorded("per_bucket_numel_unpadded", bucket)
                 found[name] = _padding(sorted(tensor.boxes), padded, unpadded, may_be_joined)
@@ -69,7 +69,7 @@ def _padding(chunks: list[Box], padded_length: int, unpadded_length: int, may_be
     previous = None
     for chunk in chunks:
         start, stop = chunk.offset[0], chunk.offset[0] + chunk.numel
-        room = -start % _ALIGNMENT
+        room = -start % ALIGNMENT
         if start >= unpadded_length:
             certain.add(chunk)
         elif chunk.numel == room or (chunk.numel < room and may_start_a_share(stop)):

@@ -5,7 +5,7 @@ Tables use Megatron Core's names, with no prefix, and with a number for each lay
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -104,17 +104,22 @@ def _numbered(name: str, index: Iterable[int]) -> str:
     return _STACKED.sub(lambda _: f"{next(numbers)}.", name)
 
 
+def slices(stored: str, tensor: LazyTensor) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The tables' name and the index of each weight in a tensor that may stack layers and experts."""
+    name = respelled(stored)
+    counts = tensor.shape[: (depth := len(_STACKED.findall(name)))]
+    if len(counts) < depth or not 0 < torch.Size(counts).numel() <= _MOST_SLICES:
+        raise CheckpointError(f"{stored} should stack layers on its first axis, but has the shape {tensor.shape}.")
+    return ((_numbered(name, index), index) for index in itertools.product(*map(range, counts)))
+
+
 def unstacked(tensors: Mapping[str, LazyTensor]) -> Tensors:
     """The weights in the tables' spelling, from any other."""
     weights: Tensors = {}
     origins: dict[str, str] = {}
     for stored, tensor in tensors.items():
-        name = respelled(stored)
-        counts = tensor.shape[: (depth := len(_STACKED.findall(name)))]
-        if len(counts) < depth or not 0 < torch.Size(counts).numel() <= _MOST_SLICES:
-            raise CheckpointError(f"{stored} should stack layers on its first axis, but has the shape {tensor.shape}.")
-        for index in itertools.product(*map(range, counts)):
-            key, part = _numbered(name, index), tensor
+        for key, index in slices(stored, tensor):
+            part = tensor
             for number in index:
                 part = part.select(0, number)
             # `stacked` writes a norm under two names. Anything else that comes twice is ambiguous.

@@ -35,6 +35,8 @@ class Request:
     keep_arrangement: bool = False
     #: Whether the result is for writing, and not just for another tool to compute with.
     is_written: bool = True
+    #: The expert-parallel size that is to resume the optimizer state, if it is not the source's.
+    ep: int | None = None
 
     def base_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """The Hugging Face config that was given, or else that travels with the checkpoint."""

@@ -20,8 +20,8 @@ _OPTIMIZER = re.compile(
 #: Matches the name of a moment or a master weight; the groups are what precedes the weight's name, and that name.
 PER_WEIGHT_STATE = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)")
 _MASTER_WEIGHT = re.compile(r"optimizer\.state\.(fp32_param|param)\.")
-_TYPE_FIELD = "param_state_sharding_type"
-_MODEL_SPACE, _RESHARDABLE = "fully_sharded_model_space", "fully_reshardable"
+TYPE_FIELD = "param_state_sharding_type"
+_MODEL_SPACE, RESHARDABLE, BUCKETS = "fully_sharded_model_space", "fully_reshardable", "dp_reshardable"
 _ANY, _DP_ONLY = ("TP", "PP", "DP"), ("DP",)
 
 
@@ -44,10 +44,10 @@ class OptimizerFormat:
 _MEGATRON_FORMATS = {
     each.name: each
     for each in (
-        OptimizerFormat(_RESHARDABLE, _ANY),
+        OptimizerFormat(RESHARDABLE, _ANY),
         OptimizerFormat(_MODEL_SPACE, _ANY, "Megatron 0.19 needs it rewritten by `shardbook convert --to torch_dist`"),
         OptimizerFormat("fully_sharded_bucket_space", _DP_ONLY, "Megatron 0.14 is the last to load it"),
-        OptimizerFormat("dp_reshardable", _DP_ONLY),
+        OptimizerFormat(BUCKETS, _DP_ONLY, "`shardbook convert --to megatron_lm` rewrites it so that they may"),
         OptimizerFormat("dp_zero_gather_scatter", _DP_ONLY),
     )
 }
@@ -76,13 +76,13 @@ def _distributed_states(checkpoint: Checkpoint) -> Iterator[dict[Any, Any]]:
     """The common state of each DistributedOptimizer. Chained optimizers and Lightning nest them in lists or dicts."""
     optimizers = [value for name, value in checkpoint.common.items() if is_optimizer_state(name)]
     for level in itertools.islice(levels(optimizers), 4):
-        yield from (each for each in level if isinstance(each, dict) and _TYPE_FIELD in each)
+        yield from (each for each in level if isinstance(each, dict) and TYPE_FIELD in each)
 
 
 def optimizer_format(checkpoint: Checkpoint) -> OptimizerFormat | None:
     """The format of the optimizer state, or None if there is none."""
     for state in _distributed_states(checkpoint):
-        name = str(state[_TYPE_FIELD])
+        name = str(state[TYPE_FIELD])
         return _MEGATRON_FORMATS.get(name, OptimizerFormat(name, ()))
     names = [name for name in (*checkpoint.tensors, *checkpoint.objects) if is_optimizer_state(name)]
     if any(".distributed.dp_group_idx_" in name for name in names):
@@ -99,7 +99,7 @@ def optimizer_format(checkpoint: Checkpoint) -> OptimizerFormat | None:
 
 def made_reshardable(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
     """Turn ``fully_sharded_model_space`` into ``fully_reshardable``, which differs only in names once unflattened."""
-    old = [state for state in _distributed_states(checkpoint) if str(state[_TYPE_FIELD]) == _MODEL_SPACE]
+    old = [state for state in _distributed_states(checkpoint) if str(state[TYPE_FIELD]) == _MODEL_SPACE]
     if not old:
         return checkpoint
 
@@ -120,18 +120,18 @@ def made_reshardable(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
         "singleton_local_shards": False,
         "chained_optim_avoid_prefix": not chained,
         **(flags if isinstance(flags, dict) else {}),
-        "distrib_optim_sharding_type": _RESHARDABLE,
+        "distrib_optim_sharding_type": RESHARDABLE,
     }
     tensors = {name.replace(".state.fp32_param.", ".state.param."): each for name, each in checkpoint.tensors.items()}
     if len(tensors) != len(checkpoint.tensors):
         raise CheckpointError(f"{checkpoint.location} has master weights both as fp32_param and as param.")
-    ledger.note(f"The optimizer state was rewritten from {_MODEL_SPACE} to {_RESHARDABLE}.")
+    ledger.note(f"The optimizer state was rewritten from {_MODEL_SPACE} to {RESHARDABLE}.")
     return replace(checkpoint, tensors=tensors, common=common)
 
 
 def _reshardable_state(state: dict[Any, Any], iteration: int | None, ledger: Ledger) -> dict[Any, Any]:
     """Move Adam's step count out of ``param_state``, whose parameter numbers are one rank's, into each group."""
-    new = {**{key: value for key, value in state.items() if key != "param_state"}, _TYPE_FIELD: _RESHARDABLE}
+    new = {**{key: value for key, value in state.items() if key != "param_state"}, TYPE_FIELD: RESHARDABLE}
     with parsing("The optimizer's common state", "that of a DistributedOptimizer"):
         groups = state.get("optimizer", {}).get("param_groups", [])
         if any("step" not in group for group in groups):

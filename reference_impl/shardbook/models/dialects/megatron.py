@@ -9,6 +9,7 @@ from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Objects
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.distributed.folder import EXTRAS, RUN_CONFIG
 from shardbook.models import keys, tokenizer, vocabulary
+from shardbook.models.bucket_map import with_named_state
 from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.families.gemma2 import GEMMA2
 from shardbook.models.hf_config import family_of, stated_settings
@@ -169,8 +170,11 @@ def is_sharded(checkpoint: Checkpoint) -> bool:
 def carry(source: Checkpoint, request: Request) -> Checkpoint:
     """Keep the names and the training state. Only a GPT's state dict is given the keys of a distributed checkpoint."""
     ledger, record = request.ledger, record_of(source)
-    if request.tp or request.pp:
-        ledger.note("--tp and --pp changed nothing: a distributed checkpoint is resharded as it is loaded.")
+    if request.tp or request.pp or request.ep:
+        named = with_named_state(source, ledger, request.ep)
+        if named is source:
+            ledger.note("--tp and --pp changed nothing: a distributed checkpoint is resharded as it is loaded.")
+        source = named
     if RUN_CONFIG in source.artifacts:
         ledger.note(
             f"{RUN_CONFIG} is kept under {EXTRAS}/files. For Megatron-Bridge, copy it to the top of the folder."
