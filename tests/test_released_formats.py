@@ -23,6 +23,7 @@ CONVERSIONS = {
     "hf": {"to": "hf", "max_shard_size": "6KB"},
     "torch_dist": {"to": "torch_dist"},
     "zarr": {"to": "zarr"},
+    "run": {"to": "megatron_lm"},
     "sharded.nemo": {"to": "nemo"},
     "ranks.nemo": {"to": "nemo", "tp": 2, "pp": 2},
     "model.ckpt": {"to": "ckpt"},
@@ -64,6 +65,8 @@ def test_there_is_a_release():
 @each_release
 @pytest.mark.parametrize("name", [*CONVERSIONS, "model.safetensors", "model.qnemo"])
 def test_models(release, name, tmp_path):
+    if (release.name, name) == ("first", "run"):
+        pytest.skip("the first release wrote no run folders")
     report = shardbook.verify(release / name)
     assert report.ok and not report.unchecked, str(report)
     path = release / name

@@ -104,8 +104,9 @@ def convert(
     src: Annotated[str, argument("SRC", "A checkpoint of any format, or a Hugging Face hub name.")],
     to: Annotated[str, option("FORMAT", "The format to write, such as hf, megatron_lm, torch_dist or nemo.")],
     dst: Annotated[str | None, argument("[DST]", "The output. By default, under $NRL_MEGATRON_CHECKPOINT_DIR.")] = None,
-    tp: Annotated[int | None, option("N", "Tensor-parallel size of a .nemo's rank files.")] = None,
-    pp: Annotated[int | None, option("N", "Pipeline-parallel size of a .nemo's rank files.")] = None,
+    tp: Annotated[int | None, option("N", "Tensor-parallel size, such as that of a .nemo's rank files.")] = None,
+    pp: Annotated[int | None, option("N", "Pipeline-parallel size, likewise.")] = None,
+    ep: Annotated[int | None, option("N", "Expert-parallel size that is to resume the optimizer state.")] = None,
     dtype: Annotated[str | None, option("D", "Cast the weights to bfloat16, float16, float32 or float64.")] = None,
     no_optimizer: Annotated[bool, flag("--no-optimizer", "Leave the optimizer state out.")] = False,
     config: Annotated[

@@ -83,7 +83,7 @@ class Format(NamedTuple):
     #: The names and the config that its readers expect. With None, a conversion keeps the source's names.
     dialect: Dialect | None = None
     holds: Holds = Holds.NOTHING
-    #: The options of a conversion that apply to it, of ``tp``, ``pp`` and ``max_shard_size``.
+    #: The options of a conversion that apply to it, of ``tp``, ``pp``, ``ep`` and ``max_shard_size``.
     options: tuple[str, ...] = ()
     #: What its name usually ends in.
     suffix: str = ""

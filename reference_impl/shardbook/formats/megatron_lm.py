@@ -171,5 +171,5 @@ FORMAT = Format(
     pieces=(_MODEL_FILES, _OPTIMIZER_FILES),
     dialect=Dialect.MEGATRON_LM,
     holds=Holds.STATE | Holds.CONFIG | Holds.FILES,
-    options=("tp", "pp"),
+    options=("tp", "pp", "ep"),
 )

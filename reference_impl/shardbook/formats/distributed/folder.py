@@ -225,5 +225,5 @@ def backend_format(own: Format, fill: Callable[[Checkpoint, Output, WriteOptions
         pieces=(r"common\.pt", *own.pieces),
         dialect=Dialect.MEGATRON,
         holds=Holds.STATE | Holds.CONFIG | Holds.FILES,
-        options=("tp", "pp"),
+        options=("tp", "pp", "ep"),
     )

@@ -11,6 +11,7 @@ from shardbook.formats.distributed.folder import RUN_CONFIG, TRAIN_STATE
 from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.yaml_config import yaml_bytes
 from shardbook.models import keys, recipes, vocabulary
+from shardbook.models.bucket_map import with_named_state
 from shardbook.models.dialects import megatron
 from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.hf_config import family_of
@@ -79,10 +80,9 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
             f"{source.location} is neither a GPT nor a distributed checkpoint, so Megatron-LM's trainer has no model "
             "for it. For a Hugging Face model, give its config.json with --config. Otherwise convert --to torch_dist."
         )
-    if request.tp or request.pp:
-        ledger.note("--tp and --pp changed nothing: the trainer reshards this checkpoint as it loads it.")
     result = made_reshardable(megatron.with_given_files(source, request), ledger)
     if optimizer_format(result) and result.step and "opt_param_scheduler" in result.common:
+        result = with_named_state(result, ledger, request.ep)
         if not {"checkpoint_version", "iteration"} <= result.common.keys():
             result = replace(result, common={"checkpoint_version": 3.0, "iteration": result.step} | result.common)
     else:

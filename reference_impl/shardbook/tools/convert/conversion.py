@@ -89,6 +89,7 @@ def convert(
     to: str,
     tp: int | None = None,
     pp: int | None = None,
+    ep: int | None = None,
     dtype: str | torch.dtype | None = None,
     no_optimizer: bool = False,
     config: PathLike | None = None,
@@ -107,8 +108,10 @@ def convert(
         dst: The output. With none, it goes under :func:`shardbook.default_checkpoint_dir`, where a finished
             conversion of the same source and options is reused.
         to: ``megatron_lm``, ``torch_dist``, ``zarr``, ``nemo``, ``ckpt``, ``hf`` or ``safetensors``.
-        tp: The tensor-parallel size. With this or ``pp``, a .nemo gets a file for each rank.
+        tp: The tensor-parallel size. With this or ``pp``, a .nemo gets a file for each rank, and in a distributed
+            checkpoint the optimizer state is rewritten so that any layout loads it.
         pp: The pipeline-parallel size.
+        ep: The expert-parallel size that is to resume the optimizer state. Only whether it is 1 matters.
         dtype: The dtype of the weights, such as ``"bfloat16"``. Optimizer state keeps its own.
         no_optimizer: Leave the optimizer state out.
         config: A Hugging Face config.json, for whatever the checkpoint does not say about its architecture.
@@ -125,7 +128,7 @@ def convert(
     """
     team, ledger = (team or Team()).for_long_jobs(), Ledger()
     with team.together(), tables_in(family):
-        target = target_named(to, tp=tp, pp=pp, max_shard_size=max_shard_size, tokenizer=tokenizer)
+        target = target_named(to, tp=tp, pp=pp, ep=ep, max_shard_size=max_shard_size, tokenizer=tokenizer)
         if tp is not None or pp is not None:
             tp, pp = tp or 1, pp or 1
         extra_inputs = [locate(each) for each in (config, tokenizer, family) if each is not None]
@@ -140,7 +143,9 @@ def convert(
         source = opening.open(src)
         kept = without_optimizer(source, ledger, "optimizer state, as asked") if no_optimizer else source
         watch = Watch(kept)
-        output = translated(watch.checkpoint, target, Request(ledger, read_config(config), tokenizer, cast, tp, pp))
+        output = translated(
+            watch.checkpoint, target, Request(ledger, read_config(config), tokenizer, cast, tp, pp, ep=ep)
+        )
         options = replace(options, progress=meter(progress, output.nbytes // team.size))
         # Weights that got other names were held against their config on the way.
         was_renamed = output.tensors.keys() != kept.tensors.keys() and Dialect.HF in (kept.dialect, output.dialect)
@@ -149,7 +154,7 @@ def convert(
 
     rule, reused = None, False
     if dst is None:
-        recipe = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size]
+        recipe = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size, *([ep] if ep else [])]
         inputs = [source.location or locate(src), *extra_inputs]
         path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, target, {"options": recipe}))
         with converting_alone(path, team):
@@ -188,7 +193,7 @@ def target_named(to: str, **options: Any) -> Format:
         if value is not None and not applies(option, targets[to]):
             others = " or ".join(name for name, each in targets.items() if applies(option, each))
             raise CheckpointError(f"{flag} does not apply to --to {to}, only to --to {others}.")
-        if value is not None and option in ("tp", "pp") and (type(value) is not int or not 0 < value <= 1 << 16):
+        if value is not None and option in ("tp", "pp", "ep") and (type(value) is not int or not 0 < value <= 1 << 16):
             raise CheckpointError(f"{flag} must be a whole number from 1 to 65,536, not {value!r}.")
     return targets[to]
 
