@@ -121,7 +121,7 @@ def test_unknown_and_unclear_settings_are_named_and_harmless_ones_are_not(llama,
 
 
 def test_an_unknown_field_of_a_hugging_face_config_is_named(llama, tmp_path):
-    assert convert(llama, tmp_path / "plain", to="torch_dist").notes == []
+    assert convert(llama, tmp_path / "plain", to="megatron_lm").notes == []
     edit_config(llama, residual_multiplier=0.2)
     assert "residual_multiplier" in convert(llama, tmp_path / "out", to="torch_dist").notes[0]
 

@@ -52,7 +52,7 @@ def test_the_way_back_has_every_key_that_megatron_saved(folder, tmp_path):
         tmp_path / "back"
     ).objects.keys()
     needs_a_class = folder.name.startswith(("gemma", "olmoe"))
-    assert ["plain GPTModel" in note for note in report.notes] == [True] * needs_a_class
+    assert ["plain GPTModel" in note for note in report.notes if "--load" not in note] == [True] * needs_a_class
 
 
 @for_each([folder for folder in CASES if "optim" not in folder.name])
