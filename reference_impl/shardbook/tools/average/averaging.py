@@ -10,6 +10,7 @@ import torch
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, printable, some, warn
 from shardbook.formats import registry
+from shardbook.formats.format import Holds
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.models import opening, tokenizer
 from shardbook.models.ledger import Ledger
@@ -23,6 +24,7 @@ from shardbook.tensors import LazyTensor, dtype_name
 from shardbook.text import count, format_table, parse_size
 from shardbook.tools.alignment import unlike_settings, weights_like, weights_of
 from shardbook.tools.average.choosing import choose, weights_in
+from shardbook.tools.average.masters import averaged_masters
 from shardbook.tools.average.mean import Mean
 from shardbook.tools.convert.translation import translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, describe_dropped_files
@@ -89,7 +91,8 @@ def average(
     """Write the average of several checkpoints of one model, saved in any formats and layouts.
 
     Floating-point weights are summed in float64 and rounded once. All else comes from the newest input: the one with
-    the highest step or, if some have no step, the last one named.
+    the highest step or, if some have no step, the last one named. An optimizer's master weights are set to
+    the average, where they can be found.
 
     Args:
         sources: The checkpoints. Give these or `checkpoint_dir`.
@@ -137,7 +140,10 @@ def average(
         means, notes = _means(inputs, newest, shares, total, scan_bytes(max_memory) // 2)
         notes += _doubts(inputs, newest)
         record = {"average": [vars(source) for source in used]}
-        result = replace(newest, tensors={**newest.tensors, **means}, notes={**newest.notes, **record})
+        masters, obstacle = dict[str, LazyTensor](), ""
+        if Holds.STATE in target.holds and not no_optimizer:
+            masters, obstacle = averaged_masters(newest, means, scan_bytes(max_memory), team)
+        result = replace(newest, tensors={**newest.tensors, **means, **masters}, notes={**newest.notes, **record})
         request = Request(keep_arrangement=True)
         result = translated(without_optimizer(result) if no_optimizer else result, target, request)
         if output is None:
@@ -152,7 +158,7 @@ def average(
             inputs=tuple(each.location for each in inputs if each.location is not None),
         )
     account_for_skipped(registry.write(result, output, target.name, options), ledger)
-    copied, optimizer_notes = _account(newest, means, result)
+    copied, optimizer_notes = _account(newest, means, result, bool(masters), obstacle)
     notes += [*request.ledger.notes, *optimizer_notes, *describe_dropped_files(ledger)]
     return Average(
         str(output), target.name, tuple(used), str(newest.location), len(means), copied, skipped, tuple(notes)
@@ -291,7 +297,9 @@ def _has_optimizer(checkpoint: Checkpoint) -> bool:
     return any(isinstance(name, str) and is_optimizer_state(name) for name in names)
 
 
-def _account(newest: Checkpoint, means: dict[str, LazyTensor], result: Checkpoint) -> tuple[tuple[str, ...], list[str]]:
+def _account(
+    newest: Checkpoint, means: dict[str, LazyTensor], result: Checkpoint, has_new_masters: bool, obstacle: str
+) -> tuple[tuple[str, ...], list[str]]:
     """What was copied from the newest input, and what became of its optimizer state."""
     copied, notes = [], []
     if integers := [name for name in weights_of(newest) if name not in means]:
@@ -302,13 +310,17 @@ def _account(newest: Checkpoint, means: dict[str, LazyTensor], result: Checkpoin
         copied.append("sharded objects")
     if result.common:
         copied.append("common state")
-    if _has_optimizer(result):
+    if _has_optimizer(result) and has_new_masters:
+        copied.append("optimizer state other than master weights")
+        notes.append("The optimizer's master weights were set to the average, so a resume keeps it.")
+    elif _has_optimizer(result):
         copied.append("optimizer state")
         found = optimizer_format(result)
         masters = "Its master weights" if found and found.master_weights else "Any master weights in it"
         warn(
             f"The optimizer state is the newest input's. {masters} are not averaged, so resuming from them would undo "
-            "the average. Load the weights alone, or drop the state with --no-optimizer."
+            f"the average. {obstacle}{' ' * bool(obstacle)}"
+            "Load the weights alone, or drop the state with --no-optimizer."
         )
     elif _has_optimizer(newest) or newest.has_unread_optimizer:
         notes.append("The optimizer state was left out.")

@@ -27,6 +27,7 @@ from shardbook.text import count, format_size
 from shardbook.tools.scanning import Progress, bits, finite_and_zero, first_where, for_each, meter, scan_bytes, widened
 from shardbook.tools.verify.divergence import NonFinite, judge
 from shardbook.tools.verify.file_checks import FileCheck, Hashed, Listing, foreign_classes
+from shardbook.tools.verify.masters import master_findings
 from shardbook.tools.verify.meaning import mismatch
 
 _MOST_LINES = 20
@@ -128,7 +129,7 @@ def verify(
 ) -> Verification:
     """Check a checkpoint of any format: completeness, checksums, NaN and Inf, zeros, and weights against config.
 
-    Damage is reported in the result, not raised.
+    Master weights that are stored by name must round to their weights. Damage is reported in the result, not raised.
 
     Args:
         path: The checkpoint, or what :func:`shardbook.open` made of it.
@@ -164,7 +165,12 @@ def check(
             if checkpoint.location is not None:
                 reading.enter_context(unchanged(checkpoint.location))
             report = _verify(checkpoint, quick, scan_bytes(max_memory), progress, team)
-            return _with_mismatch(report, team.from_leader(lambda: mismatch(checkpoint))) if against_config else report
+            if not against_config:
+                return report
+            if report.ok and not quick:  # damage would explain any difference
+                errors, warnings = master_findings(checkpoint, scan_bytes(max_memory), team)
+                report = replace(report, ok=not errors, errors=tuple(errors), warnings=(*report.warnings, *warnings))
+            return _with_mismatch(report, team.from_leader(lambda: mismatch(checkpoint)))
     except DamagedCheckpointError as error:
         return Verification(str(path), False, errors=(str(error),))
 
