@@ -200,6 +200,13 @@ def test_equal_weights_need_a_known_layer_spec():
         with_named_state(with_args(source, spec=["my_layers", "spec"]), Ledger())
 
 
+@every_case
+def test_norms_that_are_still_all_ones_are_no_obstacle_to_a_known_layer_spec(folder):
+    source = shardbook.open(folder / "checkpoint")
+    norms = {name: torch.ones_like(each.read()) for name, each in source.tensors.items() if "norm" in name}
+    assert places(with_weights(source, norms)) == places(source)
+
+
 def test_verify_finds_what_megatron_misplaced(tmp_path):
     report = shardbook.verify(MISPLACED)
     assert not report.ok and "megatron-core 0.19.2 misplaces" in report.errors[0]

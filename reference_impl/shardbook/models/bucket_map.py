@@ -1,5 +1,6 @@
 """Rewrite Megatron's nameless optimizer buckets as ``fully_reshardable`` state, which any layout loads."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,14 @@ from shardbook.geometry import Box
 from shardbook.models import placement
 from shardbook.models.ledger import Ledger
 from shardbook.models.masters import rounds_to
-from shardbook.models.optimizer import BUCKETS, RESHARDABLE, TYPE_FIELD, is_optimizer_state, optimizer_format
+from shardbook.models.optimizer import (
+    BUCKETS,
+    RESHARDABLE,
+    TYPE_FIELD,
+    is_optimizer_state,
+    made_reshardable,
+    optimizer_format,
+)
 from shardbook.models.placement import Place
 from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, finish_checks
 
@@ -29,37 +37,37 @@ def with_named_state(checkpoint: Checkpoint, ledger: Ledger, ep: int | None = No
     Megatron chains a second optimizer for the experts if EP is above 1, and no common state suits both cases. `ep`
     chooses the case, also for state that is ``fully_reshardable`` already. The default is that of the source.
     """
+    checkpoint = made_reshardable(checkpoint, ledger) if ep else checkpoint
     found = optimizer_format(checkpoint)
-    if found and found.name == BUCKETS:
-        try:
-            states, tensors = _bucket_states(checkpoint), _named_tensors(checkpoint)
-        except DamagedCheckpointError:
-            raise
-        except CheckpointError as error:
-            raise _refusal(checkpoint, error) from error
-        objects = {name: each for name, each in checkpoint.objects.entries.items() if not is_optimizer_state(name)}
-        metadata = {
-            **(checkpoint.common.get("content_metadata") or {}),
-            "distrib_optim_sharding_type": RESHARDABLE,
-            "chained_optim_avoid_prefix": True,
-        }
-        common = checkpoint.common | {"content_metadata": metadata}
-        checkpoint = replace(checkpoint, tensors=tensors, objects=Objects(objects), common=common)
-        ledger.note(
-            f"The optimizer state was rewritten from {BUCKETS} to {RESHARDABLE}, so TP and PP may change. "
-            "Each master weight rounds to its weight, which confirms the mapping."
-        )
-    elif found and found.name == RESHARDABLE and ep:
-        states = _chain(checkpoint)
-    else:
+    if not found or not (found.name == BUCKETS or (found.name == RESHARDABLE and ep)):
         return checkpoint
-    if any(".experts." in name for name in checkpoint.tensors):
-        with parsing("The optimizer's common state", "that of a DistributedOptimizer"):
+    try:
+        if found.name == BUCKETS:
+            tensors, states = _named_tensors(checkpoint), _bucket_states(checkpoint)
+            ledger.note(
+                f"The optimizer state was rewritten from {BUCKETS} to {RESHARDABLE}, so TP and PP may change. "
+                "Each master weight rounds to its weight, which confirms the mapping."
+            )
+        else:
+            tensors = {re.sub(r"^chained_\d+\.", "", name): each for name, each in checkpoint.tensors.items()}
+            states = _chain(checkpoint)
+    except DamagedCheckpointError:
+        raise
+    except CheckpointError as error:
+        raise _refusal(checkpoint, error) from error
+    with parsing(f"The common state of {checkpoint.location}", "that of a DistributedOptimizer"):
+        if any(".experts." in name for name in tensors):
             states = _regrouped(states, ep > 1) if ep else states
-        has, other = ("above 1", "--ep 1") if len(states) > 1 else ("of 1", "--ep 2")
-        ledger.note(f"Megatron resumes this optimizer state with an EP {has}. For any other, convert with {other}.")
-    chain = dict(enumerate(states)) if len(states) > 1 else states[0]
-    return replace(checkpoint, common=checkpoint.common | {"optimizer": chain})
+            has, other = ("above 1", "--ep 1") if len(states) > 1 else ("of 1", "--ep 2")
+            ledger.note(f"Megatron resumes this optimizer state with an EP {has}. For any other, convert with {other}.")
+        # The trainer reads the format from here, before it asks for any tensor.
+        flags = {"distrib_optim_sharding_type": RESHARDABLE, "chained_optim_avoid_prefix": True}
+        common = checkpoint.common | {
+            "optimizer": dict(enumerate(states)) if len(states) > 1 else states[0],
+            "content_metadata": (checkpoint.common.get("content_metadata") or {}) | flags,
+        }
+    objects = {name: each for name, each in checkpoint.objects.entries.items() if not is_optimizer_state(name)}
+    return replace(checkpoint, tensors=tensors, objects=Objects(objects), common=common)
 
 
 def _refusal(checkpoint: Checkpoint, cause: CheckpointError) -> CheckpointError:

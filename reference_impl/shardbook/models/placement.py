@@ -7,7 +7,7 @@ against the weights, which confirms it.
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
@@ -25,8 +25,12 @@ _STANDARD_SPEC = re.compile(
     r"megatron\.(core|bridge)\..*\.((default|local|transformer_engine)_layer|get_gpt_(decoder_block|layer_\w+))_spec"
 )
 _PROBE = 256
-#: The names of a buffer's buckets, by its optimizer's place in the chain, its rank, and its number on that rank.
-Buffers = dict[tuple[int, int, int], list[str]]
+#: A buffer's optimizer, by its place in the chain; its rank; and its number on that rank.
+Buffer = tuple[int, int, int]
+#: The names of each buffer's buckets, in order.
+Buffers = dict[Buffer, list[str]]
+#: A rank's part of one parameter: the weight's key, and the boxes that follow one another without a gap.
+Slice = tuple[str, list[Box]]
 
 
 class Place(NamedTuple):
@@ -56,26 +60,30 @@ def places(checkpoint: Checkpoint) -> list[Place]:
     weights = {name: tensor for name, tensor in tensors.items() if not is_optimizer_state(name)}
     buffers, uses_engine = _buffers(tensors), record.fields.get("transformer_impl") != "local"
 
-    # A record does not always say which layer spec ran. The two put the attention's projection in different places.
-    fitting, refusals = [], []
+    # A record does not always say truly which layer spec ran, so try the order of each.
+    fitting: list[list[Place]] = []
+    refusals = []
     for transformer_engine in (uses_engine, not uses_engine):
         try:
             every = registration.parameters(weights, record.fields, transformer_engine)
-            found = list(_placed(every, record.fields, buffers, tensors))
+            fitting.append(list(_placed(every, record.fields, buffers, tensors)))
         except CheckpointError as error:
             refusals.append(error)
-            continue
-        probe = next((each for each in found if each.key.endswith("linear_proj.weight")), found[0])
-        first = next(Box.whole(probe.box.shape).blocks(_PROBE))
-        if rounds_to(probe.state(tensors).read_box(first), probe.weight(tensors).read_box(first)):
-            fitting.append(found)
-        else:
-            refusals.append(misplaced(checkpoint, probe.key))
     if not fitting:
         raise refusals[0]
+    if fitting[0] != fitting[-1]:
+        first, second = fitting
+        fitting = [a for a, b in ((first, second), (second, first)) if _seems_right(a, b, tensors)] or [first]
     if fitting[0] != fitting[-1] or not _has_standard_layers(record):
         _refuse_twins(fitting[0], tensors)
     return fitting[0]
+
+
+def _seems_right(ours: list[Place], theirs: list[Place], tensors: Mapping[str, LazyTensor]) -> bool:
+    """Look at the start of the largest weight that two orders put in different places."""
+    place = max(set(ours) - set(theirs), key=lambda each: (each.box.numel, each))
+    start = next(Box.whole(place.box.shape).blocks(_PROBE))
+    return rounds_to(place.state(tensors).read_box(start), place.weight(tensors).read_box(start))
 
 
 def misplaced(checkpoint: Checkpoint, key: str) -> CheckpointError:
@@ -123,11 +131,7 @@ def _placed(
         raise CheckpointError(f"The recorded layout has no weights for {some(next(iter(unused.values())), 1)}.")
 
 
-#: A rank's part of one parameter: the weight's key, and the boxes that follow one another without a gap.
-Slice = tuple[str, list[Box]]
-
-
-def _held(every: list[Parameter], fields: Fields) -> Iterator[tuple[tuple[int, int, int], list[Slice]]]:
+def _held(every: list[Parameter], fields: Fields) -> Iterator[tuple[Buffer, list[Slice]]]:
     """Each buffer, with its slices in the order of registration."""
     tp, pp, ep = (size(fields, kind) for kind in ("tensor_model", "pipeline_model", "expert_model"))
     expert_tp = size(fields, "expert_tensor", tp)
@@ -135,7 +139,9 @@ def _held(every: list[Parameter], fields: Fields) -> Iterator[tuple[tuple[int, i
     apart = ep > 1 or expert_tp != tp  # then the routed experts have an optimizer of their own
     counts: dict[tuple[int, int], int] = {}
 
-    def buffer(chained: int, group: int, held: list[Parameter], rank: int, ranks: int) -> Iterator[Any]:
+    def buffer(
+        chained: int, group: int, held: list[Parameter], rank: int, ranks: int
+    ) -> Iterator[tuple[Buffer, list[Slice]]]:
         if held:
             counts[chained, group] = number = counts.get((chained, group), -1) + 1
             yield (chained, group, number), [(each.key, each.boxes(rank, ranks)) for each in held]

@@ -40,7 +40,7 @@ def averaged_masters(
 def _by_name(newest: Checkpoint, means: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], list[Pair]]:
     replaced, pairs = {}, []
     for name, key in named_masters(newest).items():
-        if key not in means:
+        if key is None or key not in means:
             raise CheckpointError(f"No weight has the name and the shape of {name}.")
         replaced[name] = means[key].to(newest.tensors[name].dtype)
         pairs.append((key, newest.tensors[name], newest.tensors[key]))
