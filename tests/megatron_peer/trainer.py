@@ -25,7 +25,7 @@ typing.override = typing_extensions.override  # the trainer is written for Pytho
 
 from megatron.core import optimizer
 from megatron.core.datasets import utils as dataset_utils
-from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.dist_checkpointing.strategies import async_utils, filesystem_async
 from megatron.core.enums import ModelType
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import random
@@ -198,8 +198,11 @@ def _use_the_cpu_generator():
 
 
 def _save_asynchronously_without_a_gpu():
-    start_worker, writer = initialize.init_persistent_async_worker, filesystem_async.FileSystemWriterAsync
-    to_host = writer.preload_tensors
+    caller, writer = async_utils.PersistentAsyncCaller, filesystem_async.FileSystemWriterAsync
+    start_worker, to_host = caller._get_process, writer.preload_tensors
+
+    def fork_worker(rank, mp_mode=None, *args, **kwargs):  # a new interpreter would lack these patches
+        return start_worker(rank, "fork", *args, **kwargs)
 
     @functools.wraps(to_host)
     def copy_to_host(*args, **kwargs):  # or training would go on changing what is being written
@@ -207,7 +210,7 @@ def _save_asynchronously_without_a_gpu():
         return [(*names, (raw, [(item, data.clone()) for item, data in tensors])) for *names, (raw, tensors) in buckets]
 
     writer.preload_tensors = staticmethod(copy_to_host)
-    initialize.init_persistent_async_worker = lambda rank, mode: start_worker(rank, "fork")
+    caller._get_process = staticmethod(fork_worker)
 
 
 _pretend_an_idle_gpu()
