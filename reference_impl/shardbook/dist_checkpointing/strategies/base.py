@@ -1,6 +1,7 @@
 """The four kinds of strategy: save and load, for sharded and for common data."""
 
 import enum
+import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,17 @@ class SaveCommonStrategy(SaveStrategyBase, ABC):
 
 class SaveShardedStrategy(SaveStrategyBase, ABC):
     """Writes sharded tensors."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Megatron 0.19's save puts its own strategy in the place of any other, and says nothing. All that it does
+        # with ours is an isinstance check, which ends up here.
+        if sys._getframe(1).f_globals.get("__name__") == "megatron.core.dist_checkpointing.serialization":
+            raise CheckpointError(
+                f"Megatron's save was given Shardbook's {type(self).__name__}, which it would ignore. Call "
+                "shardbook.dist_checkpointing.save, or shardbook.training.megatron_io.install() before pretrain()."
+            )
+        return type(self)
 
     @abstractmethod
     def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Path) -> None:
