@@ -7,16 +7,23 @@ MLP, HF_MLP = "decoder.layers.{layer}.mlp.", "model.layers.{layer}.mlp."
 
 
 def with_experts(settings):
-    return [layer for layer, has_experts in enumerate(settings["moe_layer_freq"]) if has_experts]
+    return [
+        layer for layer, has_experts in enumerate(settings["moe_layer_freq"]) if has_experts
+    ]
 
 
 def dense(settings):
-    return [layer for layer, has_experts in enumerate(settings["moe_layer_freq"]) if not has_experts]
+    return [
+        layer
+        for layer, has_experts in enumerate(settings["moe_layer_freq"])
+        if not has_experts
+    ]
 
 
 def gated_mlp(megatron, hf, **options):
+    gate_and_up = hf + "gate_proj.weight", hf + "up_proj.weight"
     return [
-        Weight(megatron + "linear_fc1.weight", (hf + "gate_proj.weight", hf + "up_proj.weight"), **options),
+        Weight(megatron + "linear_fc1.weight", gate_and_up, **options),
         Weight(megatron + "linear_fc2.weight", hf + "down_proj.weight", **options),
     ]
 
@@ -24,10 +31,19 @@ def gated_mlp(megatron, hf, **options):
 WEIGHTS = [
     *(row for row in qwen3.weights if ".mlp." not in row.hf_names[0]),
     *gated_mlp(MLP, HF_MLP, layers=dense),
-    *gated_mlp(MLP + "experts.local_experts.{expert}.", HF_MLP + "experts.{expert}.", layers=with_experts),
+    *gated_mlp(
+        MLP + "experts.local_experts.{expert}.",
+        HF_MLP + "experts.{expert}.",
+        layers=with_experts,
+    ),
     *gated_mlp(MLP + "shared_experts.", HF_MLP + "shared_experts.", layers=with_experts),
     Weight(MLP + "router.weight", HF_MLP + "gate.weight", layers=with_experts),
-    Weight(MLP + "router.expert_bias", HF_MLP + "gate.e_score_correction_bias", layers=with_experts, float32=True),
+    Weight(
+        MLP + "router.expert_bias",
+        HF_MLP + "gate.e_score_correction_bias",
+        layers=with_experts,
+        float32=True,
+    ),
 ]
 NOT_IN_DOTS1 = ("use_qk_norm", "partial_rotary_factor", "num_nextn_predict_layers")
 
@@ -42,7 +58,12 @@ DOTS1 = replace(
         Field("rms_norm_eps", "layernorm_epsilon", default=1e-6),
         Field("attention_bias", None, default=False),
         Field("sliding_window", "sliding_window", default=4096, values={None: None}),
-        Field("norm_topk_prob", "moe_router_score_function", default=False, values={True: "sigmoid"}),
+        Field(
+            "norm_topk_prob",
+            "moe_router_score_function",
+            default=False,
+            values={True: "sigmoid"},
+        ),
     ],
     weights=WEIGHTS,
     harmless=["max_window_layers", "layer_types"],

@@ -9,7 +9,6 @@ import torch
 import shardbook
 from error_page import quoted
 from real_megatron import PeerError, train, trainer
-from shardbook.formats import registry
 from shardbook.models.bucket_map import with_named_state
 from shardbook.models.ledger import Ledger
 
@@ -61,11 +60,8 @@ def tracked(folder):
 
 def converted(source, folder, ep=None):
     """A run folder that holds `source` with its optimizer state by name."""
-    if ep:
-        registry.write(with_named_state(shardbook.open(source), Ledger(), ep), saved(folder), "torch_dist")
-    else:
-        shardbook.convert(source, saved(folder), to="torch_dist", tp=1)
-    return tracked(folder)
+    shardbook.convert(source, folder, to="megatron_lm", ep=ep)
+    return folder
 
 
 def distance(flags, folder, losses, ranks=1, spec="local"):
@@ -138,12 +134,15 @@ def test_padded_buckets_load_well_although_megatron_saves_them_wrongly(trained, 
     assert shardbook.verify(saved(tmp_path)).ok
 
 
-@pytest.mark.parametrize("by_name", [False, True])
-def test_a_resume_keeps_an_average(trained, tmp_path, by_name):
+@pytest.mark.parametrize(("by_name", "to"), [(False, None), (False, "megatron_lm"), (True, "megatron_lm")])
+def test_a_resume_keeps_an_average(trained, tmp_path, by_name, to):
     folder, _ = trained(f"{LLAMA} {TP2}", 4)
     newest = saved(converted(saved(folder), tmp_path / "named")) if by_name else saved(folder)
-    shardbook.average([saved(folder, SAVED // 2), newest], saved(tmp_path / "mean"))
-    tracked(tmp_path / "mean")
+    if to:
+        shardbook.average([saved(folder, SAVED // 2), newest], tmp_path / "mean", to=to)
+    else:
+        shardbook.average([saved(folder, SAVED // 2), newest], saved(tmp_path / "mean"))
+        tracked(tmp_path / "mean")
     assert not shardbook.diff(tmp_path / "mean", newest, no_optimizer=True).equal
     mean = shardbook.open(tmp_path / "mean").tensors
     stepped = after_a_still_step(f"{LLAMA} {TP2}", tmp_path / "mean", 2).tensors
