@@ -93,14 +93,17 @@ class _Linear(_Module):
             split.tensor_model_parallel, split.partition_stride = True, 1
             split.partition_dim = int(self.parallel_mode == "row")
 
-    def _project(self, x, suffix=""):
-        from megatron.core.tensor_parallel import mappings
+    def _summed(self, tensor):
+        torch.distributed.all_reduce(tensor, group=self.tp_group)
+        return tensor
 
-        if self.parallel_mode == "column" and self.tp_size > 1:
-            x = mappings.copy_to_tensor_model_parallel_region(x, self.tp_group)
+    def _project(self, x, suffix=""):
+        if self.parallel_mode == "column" and self.tp_size > 1 and x.requires_grad:
+            x = x.view_as(x)  # so that the hook sees only this layer's part of the gradient
+            x.register_hook(lambda gradient: self._summed(gradient.contiguous().clone()))
         out = functional.linear(x, getattr(self, f"weight{suffix}"))
         if self.parallel_mode == "row" and self.tp_size > 1:
-            out = mappings.reduce_from_tensor_model_parallel_region(out, self.tp_group)
+            self._summed(out.detach())
         return out + getattr(self, f"bias{suffix}") if self.use_bias and not self.return_bias else out
 
 
