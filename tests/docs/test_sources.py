@@ -44,7 +44,7 @@ def test_readme_setup_commands_are_the_tested_ones():
     install, docs, tests = (line.partition("#")[0].strip() for block in blocks for line in block.splitlines())
     ci = (ROOT / ".ci/run").read_text()
     assert f"\n{tests} " in ci
-    assert docs == tests.replace("-s tests", "-s docs") and "nox -s docs" in ci
+    assert docs == tests.replace("-s tests", "-s docs") and "nox -s lint types docs" in ci
     assert install == 'pip install -c constraints.txt ".[hf,plot]"'
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from corpus import BUNDLED, case
 from real_models import assert_same, published, tensors_of
 from shardbook import CheckpointError, convert
 from shardbook.cli.main import main
+from shardbook.formats import registry
 from tiny_models import TRANSFORMERS, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
@@ -76,6 +78,9 @@ def test_a_run_of_bridge_keeps_its_place_in_the_data_and_its_own_files(tmp_path)
 
 def test_an_existing_run_gains_an_iteration_only_on_request_and_loses_nothing(tmp_path):
     run = shutil.copytree(BRIDGE_RUN, tmp_path / "run")
+    with pytest.raises(CheckpointError, match="Megatron-Bridge would go on loading"):
+        convert(QWEN3 / "checkpoint", run, to="megatron_lm", overwrite=True)
+    (run / "latest_train_state.pt").unlink()
     before = files_in(run)
     with pytest.raises(CheckpointError, match="already exists"):
         convert(QWEN3 / "checkpoint", run, to="megatron_lm")
@@ -123,6 +128,7 @@ def test_an_average_of_runs_is_still_a_bare_checkpoint_unless_asked(tmp_path):
         ("starcoder2", {"use_bias": False}, "activation='openai-gelu'", True),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.5}}, "rope_scaling=", True),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling=", False),
+        ("mixtral", {"num_experts_per_tok": 1}, "moe_router_topk=1", False),
         ("falcon", {}, "parallel_attention=True", False),
     ],
 )
@@ -144,3 +150,43 @@ def test_a_model_that_is_not_megatrons_is_refused(tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "state.pt")
     with pytest.raises(CheckpointError, match="neither a GPT nor a distributed checkpoint"):
         convert(tmp_path / "state.pt", tmp_path / "run", to="megatron_lm")
+
+
+def test_a_cached_run_folder_that_was_trained_into_is_not_reused(tmp_path, monkeypatch):
+    monkeypatch.setenv("NRL_MEGATRON_CHECKPOINT_DIR", str(tmp_path))
+    run = Path(convert(QWEN3 / "checkpoint", to="megatron_lm").destination)
+    assert convert(QWEN3 / "checkpoint", to="megatron_lm").reused
+    shutil.copytree(QWEN3 / "checkpoint", run, dirs_exist_ok=True)
+    with pytest.raises(CheckpointError, match="a run has since saved into it"):
+        convert(QWEN3 / "checkpoint", to="megatron_lm")
+    assert list(shardbook.average(checkpoint_dir=run, name_prefix="mean").skipped) == ["release"]
+
+
+def test_state_that_megatron_saved_wrongly_is_not_passed_on(tmp_path):
+    with pytest.raises(CheckpointError, match="do not round to that weight"):
+        convert(case("faulty", "padded_fully_reshardable") / "checkpoint", tmp_path / "run", to="megatron_lm")
+    assert not (tmp_path / "run" / TRACKER).exists()
+
+
+def test_optimizer_state_that_is_tied_to_its_layout_says_so(tmp_path):
+    source = shardbook.open(BRIDGE_RUN)
+    tied = source.common | {"optimizer": {"param_state_sharding_type": "dp_zero_gather_scatter"}}
+    registry.write(replace(source, common=tied), tmp_path / "old", "torch_dist")
+    assert "TP and PP may not" in str(convert(tmp_path / "old", tmp_path / "same", to="megatron_lm"))
+    with pytest.raises(CheckpointError, match="dp_zero_gather_scatter.*--no-optimizer"):
+        convert(tmp_path / "old", tmp_path / "other", to="megatron_lm", tp=2)
+
+
+def test_ep_is_refused_where_it_cannot_be_honoured(tmp_path):
+    source = shardbook.open(case("models", "optim_mixtral_te_ep2") / "checkpoint")
+    tied = source.common | {"optimizer": {"param_state_sharding_type": "dp_zero_gather_scatter"}}
+    registry.write(replace(source, common=tied), tmp_path / "old", "torch_dist")
+    with pytest.raises(CheckpointError, match="--ep needs dp_reshardable or fully_reshardable"):
+        convert(tmp_path / "old", tmp_path / "run", to="megatron_lm", ep=1)
+
+
+def test_inspect_repeats_the_warning_about_the_rope_factor(tmp_path):
+    rope = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    source = published(QWEN3, tmp_path / "hf", rope_scaling=rope | {"original_max_position_embeddings": 8192})
+    convert(source, tmp_path / "run", to="megatron_lm")
+    assert "ignores --rope-scaling-factor" in str(shardbook.inspect(tmp_path / "run"))

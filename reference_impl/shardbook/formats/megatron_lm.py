@@ -22,6 +22,8 @@ from shardbook.storage.sink import Sink
 from shardbook.tensors import LazyTensor
 
 TRACKER, RANK_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
+#: Megatron-Bridge's own tracker, which it prefers to the other.
+BRIDGE_TRACKER = "latest_train_state.pt"
 _ITERATION = re.compile(r"iter_(\d+)|release")
 _MODEL_FILES, _OPTIMIZER_FILES = r"mp_rank_[\d_]+/model_optim_rng\.pt", r"mp_rank_[\d_]+/distrib_optim\.pt"
 _PER_RANK_STATE = re.compile(r"model\d*|optimizer|rng_state|.*_rng_state|rng_tracker_states|rerun_state_machine")
@@ -157,6 +159,10 @@ def _require_room(destination: Destination, options: WriteOptions) -> None:
     run = destination.target
     if run.is_dir() and _is_run(run) and not options.overwrite:
         raise ExistsError(f"{run} already exists. To add to that run and make its tracker name this, pass --overwrite.")
+    if (run / BRIDGE_TRACKER).is_file():
+        raise CheckpointError(
+            f"Megatron-Bridge would go on loading what {run / BRIDGE_TRACKER} names. Choose another folder."
+        )
     if destination.check().old:
         raise CheckpointError(f"{run} is a checkpoint, and a run folder holds checkpoints. Choose another folder.")
 

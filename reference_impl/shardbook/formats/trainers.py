@@ -17,14 +17,13 @@ from shardbook.formats.deepspeed.folder import tags_in
 from shardbook.formats.distributed import torch_dist
 from shardbook.formats.distributed.folder import MARKER
 from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfinished
-from shardbook.formats.megatron_lm import TRACKER
+from shardbook.formats.megatron_lm import BRIDGE_TRACKER, TRACKER
 from shardbook.formats.nemo import detect_sharded
 from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.torchfile.state_dicts import load_dict
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.storage.location import Location
 
-BRIDGE_TRACKER = "latest_train_state.pt"
 _DEEPSPEED_FILES = r"latest|zero_to_\w+\.py"
 
 

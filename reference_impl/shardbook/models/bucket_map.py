@@ -1,18 +1,17 @@
 """Rewrite Megatron's nameless optimizer buckets as ``fully_reshardable`` state, which any layout loads."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from shardbook.checkpoint import Checkpoint, Objects
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.geometry import Box
 from shardbook.models import placement
 from shardbook.models.ledger import Ledger
-from shardbook.models.masters import rounds_to
+from shardbook.models.masters import checked
 from shardbook.models.optimizer import (
     BUCKETS,
     RESHARDABLE,
@@ -22,7 +21,7 @@ from shardbook.models.optimizer import (
     optimizer_format,
 )
 from shardbook.models.placement import Place
-from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, finish_checks
+from shardbook.tensors import LazyTensor, Mosaic, Tile
 
 #: The common state of one DistributedOptimizer.
 State = dict[str, Any]
@@ -30,7 +29,7 @@ _FOR_EXPERTS = "is_expert_parallel"
 
 
 def with_named_state(checkpoint: Checkpoint, ledger: Ledger, ep: int | None = None) -> Checkpoint:
-    """The checkpoint with ``dp_reshardable`` state under the names of its weights. Any other is returned as it is.
+    """The checkpoint with ``dp_reshardable`` state under the names of its weights. Any other keeps its tensors.
 
     Reading a master weight raises unless it rounds to its weight, so a writer never commits a wrong mapping.
 
@@ -39,6 +38,13 @@ def with_named_state(checkpoint: Checkpoint, ledger: Ledger, ep: int | None = No
     """
     checkpoint = made_reshardable(checkpoint, ledger) if ep else checkpoint
     found = optimizer_format(checkpoint)
+    if found and found.name not in (BUCKETS, RESHARDABLE):
+        if ep and any(".experts." in name for name in checkpoint.tensors):
+            raise _refusal(
+                checkpoint, CheckpointError(f"--ep needs {BUCKETS} or {RESHARDABLE}, and it is {found.name}.")
+            )
+        if "TP" not in found.can_change:
+            ledger.note(f"The optimizer state was kept as it is. It is {found}.")
     if not found or not (found.name == BUCKETS or (found.name == RESHARDABLE and ep)):
         return checkpoint
     try:
@@ -72,8 +78,8 @@ def with_named_state(checkpoint: Checkpoint, ledger: Ledger, ep: int | None = No
 
 def _refusal(checkpoint: Checkpoint, cause: CheckpointError) -> CheckpointError:
     return CheckpointError(
-        f"Cannot name the optimizer state of {checkpoint.location}. {cause} Keep it for the same TP, PP and EP with "
-        "plain --to torch_dist, or leave it out with --no-optimizer."
+        f"Cannot name the optimizer state of {checkpoint.location}. {cause} The run still resumes as it is, with the "
+        "same TP, PP and EP, and plain --to torch_dist keeps that state too. Or leave it out with --no-optimizer."
     )
 
 
@@ -86,22 +92,15 @@ def _named_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     for kind in dict.fromkeys(name.rpartition(".")[2] for name in tensors if name not in named):
         for key, found in by_weight.items():
             tiles = [Tile(box, place.state(tensors, kind)) for box, place in found.items()]
-            state = Mosaic(tensors[key].shape, tiles[0].tensor.dtype, tiles, f"the {kind} of {key}")
-            named[f"optimizer.state.{kind}.{key}"] = _checked(state, key, checkpoint) if kind == "param" else state
+            state: LazyTensor = Mosaic(tensors[key].shape, tiles[0].tensor.dtype, tiles, f"the {kind} of {key}")
+            if kind == "param":
+                state = checked(state, tensors[key], functools.partial(_misplaced, checkpoint, key))
+            named[f"optimizer.state.{kind}.{key}"] = state
     return named
 
 
-def _checked(master: LazyTensor, key: str, checkpoint: Checkpoint) -> LazyTensor:
-    weight = checkpoint.tensors[key]
-
-    def compute(box: Box) -> torch.Tensor:
-        values = master.read_box(box)
-        if not rounds_to(values, weight.read_box(box)):
-            finish_checks([master, weight])  # if a flipped bit is the cause, say so
-            raise _refusal(checkpoint, placement.misplaced(checkpoint, key))
-        return values
-
-    return Computed(master.shape, master.dtype, compute, [master, weight])
+def _misplaced(checkpoint: Checkpoint, key: str) -> CheckpointError:
+    return _refusal(checkpoint, placement.misplaced(checkpoint, key))
 
 
 def _chain(checkpoint: Checkpoint) -> list[State]:

@@ -1,8 +1,10 @@
 """Master weights: a mixed-precision optimizer's float32 copy of the weights, which rounds to them in a sound save."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError
 from shardbook.formats.distributed.folder import RUN_CONFIG
 from shardbook.formats.yaml_config import read_yaml
+from shardbook.geometry import Box
 from shardbook.models.optimizer import is_optimizer_state
 from shardbook.models.record import record_of
-from shardbook.tensors import LazyTensor
+from shardbook.tensors import Computed, LazyTensor, finish_checks
 
 _MASTER = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(?:fp32_param|param)\.(.+)")
 _WRAPPERS = re.compile(r"^(?:(?:model|module)\.)*")
@@ -31,6 +34,37 @@ def rounds_to(master: torch.Tensor, weight: torch.Tensor) -> bool:
 def in_step(master: LazyTensor, weight: LazyTensor, block_bytes: int) -> bool:
     """As `rounds_to`. It reads both, up to the first difference."""
     return all(rounds_to(block, weight.read_box(box)) for box, block in master.blocks(block_bytes))
+
+
+def checked(master: LazyTensor, weight: LazyTensor, refusal: Callable[[], CheckpointError]) -> LazyTensor:
+    """`master`, which raises the `refusal` when a part of it is read that does not round to `weight`."""
+
+    def compute(box: Box) -> torch.Tensor:
+        values = master.read_box(box)
+        if not rounds_to(values, weight.read_box(box)):
+            finish_checks([master, weight])  # if a flipped bit is the cause, say so
+            raise refusal()
+        return values
+
+    return Computed(master.shape, master.dtype, compute, [master, weight])
+
+
+def with_masters_checked(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with `checked` in the place of each master weight that is stored by name."""
+
+    def refusal(key: str) -> CheckpointError:
+        return CheckpointError(
+            f"In {checkpoint.location}, the master weights of {key} do not round to that weight, and a resume would "
+            "overwrite it with them. `shardbook verify` says more. Leave the state out with --no-optimizer."
+        )
+
+    if unlike_masters(checkpoint):
+        return checkpoint
+    tensors = dict(checkpoint.tensors)
+    for name, key in named_masters(checkpoint).items():
+        if key:
+            tensors[name] = checked(tensors[name], tensors[key], functools.partial(refusal, key))
+    return replace(checkpoint, tensors=tensors)
 
 
 def named_masters(checkpoint: Checkpoint) -> dict[str, str | None]:

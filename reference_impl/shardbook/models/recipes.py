@@ -4,6 +4,7 @@ Neither can build every model. What it cannot is found by reading the recipe bac
 """
 
 import argparse
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from shardbook.models.settings import (
     completed,
     differences,
 )
+from shardbook.text import command_lines
 
 _SPELLED_APART = {"activation", "rope_scaling", "sliding_window", "max_position_embeddings", TIED}
 _ONLY_IN_NEMO = {"normalize_attention_scores", "attention_type", "headscale", "transformer_block_type"}
@@ -67,6 +69,15 @@ def _recipe(settings: Settings, fields: dict[str, Any], holder: Checkpoint) -> R
     built = completed(read_settings(record.fields, Ledger()))
     wanted, built = (each | {"rope_scaling": _rope_in_full(each)} for each in (settings, built))
     lacks = [f"{name}={settings[name]!r}" for name in differences(wanted, built)]
+    is_softmax_last = settings["moe_router_score_function"] == "softmax" and not settings["moe_router_pre_softmax"]
+    refused_together = {  # by TransformerConfig
+        "moe_router_topk=1 and no moe_router_pre_softmax": settings["num_moe_experts"]
+        and settings["moe_router_topk"] == 1
+        and is_softmax_last,
+        "YaRN and rotary_interleaved": wanted["rope_scaling"].get("rope_type") == "yarn"
+        and settings["rotary_interleaved"],
+    }
+    lacks += filter(refused_together.get, refused_together)
     return Recipe(fields, lacks or changes_in(record))
 
 
@@ -113,6 +124,7 @@ def trainer_args(settings: Settings, rows: int) -> Recipe:
         "untie_embeddings_and_output_weights": not settings[TIED],
         **{flag: activation == flag.replace("_", "-") for flag in ("swiglu", "squared_relu", "quick_geglu")},
     }
+    args.setdefault("yarn_original_max_position_embeddings", None)  # as in 0.19's own, which tells them from 0.12's
     if activation.endswith("gelu"):  # the kernel that adds the bias is the trainer's only way to GELU's approximation
         args["bias_gelu_fusion"] = activation == "openai-gelu" and settings["add_bias_linear"]
     holder = Checkpoint("", {}, {"args": argparse.Namespace(**args)})
@@ -135,6 +147,16 @@ def flags(args: dict[str, Any]) -> list[str]:
             text = str(round(value) if name == "rotary_base" else value).replace(" ", "")
             words += [flag, text.strip("()")]
     return [word for word in words if word != "--bias-gelu-fusion"]  # it is on by default, and has no such flag
+
+
+def flags_in_words(words: list[str]) -> list[str]:
+    """The lines in which a report gives `flags`, with a warning if they are not enough."""
+    lines = ["Megatron-LM builds this model with:", *(f"  {line}" for line in command_lines(words))] if words else []
+    factor = dict(itertools.pairwise(words)).get("--rope-scaling-factor", 8)
+    if float(factor) != 8:
+        lines.append("The model builder of megatron-core 0.19.2 ignores --rope-scaling-factor and scales by 8.")
+        lines.append(f"Check that your training script passes {factor} on to GPTModel.")
+    return lines
 
 
 def _function(name: str) -> dict[str, Any]:

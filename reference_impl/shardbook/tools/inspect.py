@@ -20,11 +20,12 @@ from shardbook.geometry import Box, Shape
 from shardbook.models import opening
 from shardbook.models.dialects import trainer
 from shardbook.models.optimizer import PER_WEIGHT_STATE, OptimizerFormat, is_optimizer_state, optimizer_format
+from shardbook.models.recipes import flags_in_words
 from shardbook.models.summary import ModelSummary, summary_of
 from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import PathLike
 from shardbook.tensors import LazyTensor, dtype_name
-from shardbook.text import command_lines, count, format_size, format_table
+from shardbook.text import count, format_size, format_table
 
 _PICTURE_TYPES = (".png", ".svg", ".pdf")
 _MOST_DRAWN = 6
@@ -110,7 +111,7 @@ class Inspection:
         ]
         parts = [format_table(_wrapped(facts)), *(format_table(table) for table in tables if len(table) > 1)]
         if self.arguments and self.pattern is None:
-            parts.append("\n  ".join(["Megatron-LM builds this model with:", *command_lines(self.arguments)]))
+            parts.append("\n".join(flags_in_words(self.arguments)))
         return printable(self.path) + "\n" + "\n\n".join(parts)
 
     def _tensor_rows(self) -> list[tuple[str, ...]]:

@@ -173,7 +173,7 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
     if request.tp or request.pp or request.ep:
         named = with_named_state(source, ledger, request.ep)
         if named is source:
-            ledger.note("--tp and --pp changed nothing: a distributed checkpoint is resharded as it is loaded.")
+            ledger.note("The parallel sizes changed nothing: the weights are resharded as they are loaded.")
         source = named
     if RUN_CONFIG in source.artifacts:
         ledger.note(

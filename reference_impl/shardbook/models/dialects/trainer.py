@@ -18,8 +18,9 @@ from shardbook.models.hf_config import family_of
 from shardbook.models.keys import EMBEDDING
 from shardbook.models.known_settings import account_for_config, account_for_record, changes_in, unknown_in
 from shardbook.models.ledger import Ledger
+from shardbook.models.masters import with_masters_checked
 from shardbook.models.model import Model, Request
-from shardbook.models.optimizer import made_reshardable, optimizer_format, without_optimizer
+from shardbook.models.optimizer import BUCKETS, made_reshardable, optimizer_format, without_optimizer
 from shardbook.models.parallel import check_sizes
 from shardbook.models.record import Framework, record_of
 from shardbook.models.settings import Settings
@@ -80,9 +81,13 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
             f"{source.location} is neither a GPT nor a distributed checkpoint, so Megatron-LM's trainer has no model "
             "for it. For a Hugging Face model, give its config.json with --config. Otherwise convert --to torch_dist."
         )
+    if any(".adapter." in name for name in source.tensors) and not keys.is_gpt(source.tensors):
+        raise CheckpointError(f"{source.location} holds an adapter without its model, which no run can start from.")
     result = made_reshardable(megatron.with_given_files(source, request), ledger)
-    if optimizer_format(result) and result.step and "opt_param_scheduler" in result.common:
-        result = with_named_state(result, ledger, request.ep)
+    if (found := optimizer_format(result)) and result.step and "opt_param_scheduler" in result.common:
+        if (request.tp or request.pp) and "TP" not in found.can_change and found.name != BUCKETS:
+            raise CheckpointError(f"The optimizer state is {found}. For other sizes, leave it out with --no-optimizer.")
+        result = with_named_state(with_masters_checked(result), ledger, request.ep)
         if not {"checkpoint_version", "iteration"} <= result.common.keys():
             result = replace(result, common={"checkpoint_version": 3.0, "iteration": result.step} | result.common)
     else:
@@ -94,6 +99,7 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
     except CheckpointError as error:
         ledger.note(f"No flags and no {RUN_CONFIG} could be worked out for this model. {error}")
         return result
+    check_sizes(settings, (), request.tp or 1, 1)  # a pipeline's stages may be uneven
     return _with_recipes(result, settings, ledger, is_all_there_is=False)
 
 
@@ -161,16 +167,11 @@ def _with_recipes(result: Checkpoint, settings: Settings, ledger: Ledger, is_all
     sizes = {name: (record.fields.get(name) if record else 1) or 1 for name in _SIZES}
     has_rng = any(name.startswith("rng_state") for name in result.objects)
     if args.lacks:
-        ledger.note(f"Megatron-LM's trainer has no flag for {some(args.lacks)}, so it would build another model.")
+        ledger.note(f"Megatron-LM's trainer has no flag for {some(args.lacks)}, so it cannot build this model.")
     elif "args" not in result.common:
         state = torch_load(result.artifacts[TRAIN_STATE]) if TRAIN_STATE in result.artifacts else {}
         counters = {name: int(state[name][()]) for name in _COUNTERS if name in state}
         result = _with_args(result, args.fields | sizes | counters | {"no_save_rng": not has_rng})
-    if args.fields.get("use_rope_scaling") and args.fields["rope_scaling_factor"] != 8:
-        ledger.note(
-            "The model builder of megatron-core 0.19.2 ignores --rope-scaling-factor and scales by 8. Check that your "
-            f"training script passes {args.fields['rope_scaling_factor']:g} on to GPTModel."
-        )
     if RUN_CONFIG in result.artifacts:
         return result
     if model.lacks:

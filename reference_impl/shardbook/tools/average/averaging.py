@@ -160,6 +160,8 @@ def average(
     account_for_skipped(registry.write(result, output, target.name, options), ledger)
     copied, optimizer_notes = _account(newest, means, result, bool(masters), obstacle)
     notes += [*request.ledger.notes, *optimizer_notes, *describe_dropped_files(ledger)]
+    if target.dialect is Dialect.MEGATRON_LM:
+        notes.append("`shardbook inspect` gives the flags by which Megatron-LM builds this model.")
     return Average(
         str(output), target.name, tuple(used), str(newest.location), len(means), copied, skipped, tuple(notes)
     )

@@ -20,6 +20,8 @@ def _reason_to_skip(run: Run, entry: RunEntry) -> str | None:
     """Weights are all that an average needs, so a save that cannot be resumed will do."""
     if entry.aside or entry.flaw:
         return entry.aside or entry.flaw
+    if entry.name == "release":
+        return "the weights that the run started from"
     if entry.is_last_copy or entry.step is None:
         return "a -last copy" if entry.is_last_copy else "it has no step"
     try:

@@ -17,10 +17,11 @@ from shardbook.models.dialects import trainer
 from shardbook.models.ledger import FILES, Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import without_optimizer
+from shardbook.models.recipes import flags_in_words
 from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.team import Team
-from shardbook.text import command_lines, format_size, parse_size
+from shardbook.text import format_size, parse_size
 from shardbook.tools.convert.cache import converting_alone, default_destination
 from shardbook.tools.convert.translation import read_config, translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
@@ -77,8 +78,7 @@ class Conversion:
                 "Changed in the config:",
                 *(f"  {name}: {old} -> {new}" for name, (old, new) in self.changed.items()),
             ]
-        if self.arguments:
-            lines += ["Megatron-LM builds this model with:", *(f"  {line}" for line in command_lines(self.arguments))]
+        lines += flags_in_words(self.arguments)
         return "\n".join(map(printable, lines))
 
 
@@ -219,10 +219,19 @@ def _is_finished(target: Location) -> bool:
         return False
 
 
+def _require_untrained(output: Checkpoint, target: Location, to: str) -> None:
+    """A trainer may have saved into a run folder that we wrote, and it then stands for another model."""
+    if registry.targets()[to].dialect is Dialect.MEGATRON_LM and (opening.open(target).step or 0) != (output.step or 0):
+        raise CheckpointError(
+            f"{target} held this conversion, but a run has since saved into it. Name another folder for the output."
+        )
+
+
 def _write_once(output: Checkpoint, target: Location, to: str, options: WriteOptions) -> bool:
     """Write `target` unless it is there and whole. Returns whether it was."""
     team = options.team
     if not options.overwrite and team.from_leader(lambda: _is_finished(target)):
+        team.from_leader(lambda: _require_untrained(output, target, to))
         return True
     replaces = options.overwrite or team.from_leader(target.exists)
     try:
