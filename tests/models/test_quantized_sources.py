@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import shardbook
 from corpus import same_bits
@@ -21,6 +20,7 @@ from shardbook.models.ledger import Ledger
 from shardbook.models.quantized import dequantized
 from shardbook.tensors import Computed, in_memory
 
+convert_moe_packed_tensors = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
 pytestmark = pytest.mark.filterwarnings("ignore:.*holds no tokenizer")
 
 FP8, EXPERTS = torch.float8_e4m3fn, "model.layers.0.mlp.experts."
