@@ -15,7 +15,7 @@ from shardbook.errors import CheckpointError
 from shardbook.formats import hf, registry
 from shardbook.formats.deepspeed.folder import tags_in
 from shardbook.formats.distributed import torch_dist
-from shardbook.formats.distributed.folder import MARKER
+from shardbook.formats.distributed.folder import MARKER, RUN_CONFIG, TRAIN_STATE
 from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfinished
 from shardbook.formats.megatron_lm import BRIDGE_TRACKER, TRACKER
 from shardbook.formats.nemo import detect_sharded
@@ -209,18 +209,18 @@ class _Lightning(Trainer):
 
 
 class _Bridge(Trainer):
-    name, marker = "Megatron-Bridge", "train_state.pt"
+    name, marker = "Megatron-Bridge", TRAIN_STATE
     owns = (r"train_state\.pt|run_config\.yaml", *(f"tokenizer/{pattern}" for pattern in hf.EXTRAS))
 
     def detect(self, save: Location) -> Found:
-        if (save / "train_state.pt").is_file():
+        if (save / TRAIN_STATE).is_file():
             return detect_sharded(save)
         # A run may have begun under Megatron-LM, whose saves are whole without that file.
         in_run = re.fullmatch(r"iter_\d+", save.name) and (save.parent / BRIDGE_TRACKER).is_file()
-        return _without(save, "train_state.pt") if in_run and _is_past_the_tracker(save) else NONE
+        return _without(save, TRAIN_STATE) if in_run and _is_past_the_tracker(save) else NONE
 
     def record(self, save: Location) -> dict[Any, Any]:
-        config = read_yaml((save / "run_config.yaml").file()) if (save / "run_config.yaml").is_file() else {}
+        config = read_yaml((save / RUN_CONFIG).file()) if (save / RUN_CONFIG).is_file() else {}
         sections = [config.get(name) for name in ("rng", "optimizer", "logger", "checkpoint")]
         return {"args": {name: value for each in sections if isinstance(each, dict) for name, value in each.items()}}
 

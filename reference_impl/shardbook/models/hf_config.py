@@ -129,9 +129,10 @@ def stated_settings(config: Config, family: Family | None = None) -> Settings:
                 f"The config has {field.name}={value!r:.200}, which Megatron's GPT cannot honour. "
                 f"It can have {some(repr(each) for each in allowed if each is not None) or 'only null'}."
             )
-        value = (
-            field.read(config, completed(settings)) if field.read else field.values[value] if field.values else value
-        )
+        if field.read:
+            value = field.read(config, completed(settings))
+        elif field.values:
+            value = field.values[value]
         if field.setting and value is not None:
             if settings.setdefault(field.setting, value) != value:
                 raise CheckpointError(

@@ -25,6 +25,7 @@ from shardbook.models.settings import (
     Settings,
     completed,
     differences,
+    is_top_1_with_softmax_last,
 )
 from shardbook.text import command_lines
 
@@ -69,15 +70,11 @@ def _recipe(settings: Settings, fields: dict[str, Any], holder: Checkpoint) -> R
     built = completed(read_settings(record.fields, Ledger()))
     wanted, built = (each | {"rope_scaling": _rope_in_full(each)} for each in (settings, built))
     lacks = [f"{name}={settings[name]!r}" for name in differences(wanted, built)]
-    is_softmax_last = settings["moe_router_score_function"] == "softmax" and not settings["moe_router_pre_softmax"]
-    refused_together = {  # by TransformerConfig
-        "moe_router_topk=1 and no moe_router_pre_softmax": settings["num_moe_experts"]
-        and settings["moe_router_topk"] == 1
-        and is_softmax_last,
-        "YaRN and rotary_interleaved": wanted["rope_scaling"].get("rope_type") == "yarn"
-        and settings["rotary_interleaved"],
-    }
-    lacks += filter(refused_together.get, refused_together)
+    # TransformerConfig refuses these pairs.
+    if is_top_1_with_softmax_last(settings):
+        lacks.append("moe_router_topk=1 and no moe_router_pre_softmax")
+    if wanted["rope_scaling"].get("rope_type") == "yarn" and settings["rotary_interleaved"]:
+        lacks.append("YaRN and rotary_interleaved")
     return Recipe(fields, lacks or changes_in(record))
 
 
@@ -198,17 +195,15 @@ def _as_gemma(model: dict[str, Any], settings: Settings) -> dict[str, Any]:
     generation, own = "", dict[str, Any]()
     if settings["rotary_base_local"]:
         windows = [*(model.pop("window_attn_skip_freq", None) or [1] * settings["num_layers"]), 0]
-        generation, own = (
-            "3",
-            {
-                "rotary_base": [settings["rotary_base_local"], settings["rotary_base"]],
-                "rope_scaling_factor": model.pop("seq_len_interpolation_factor", 1.0),
-                "window_size": settings["sliding_window"],
-                "interleaved_attn_pattern": [windows.index(0), 1],
-                "softmax_scale": scale,
-                "qk_layernorm": settings["qk_layernorm"],
-            },
-        )
+        generation = "3"
+        own = {
+            "rotary_base": [settings["rotary_base_local"], settings["rotary_base"]],
+            "rope_scaling_factor": model.pop("seq_len_interpolation_factor", 1.0),
+            "window_size": settings["sliding_window"],
+            "interleaved_attn_pattern": [windows.index(0), 1],
+            "softmax_scale": scale,
+            "qk_layernorm": settings["qk_layernorm"],
+        }
     elif settings["post_layernorm"]:
         model = {name: each for name, each in model.items() if name not in ("softmax_scale", "window_attn_skip_freq")}
         caps = {name: settings[name] for name in ("attn_logit_softcapping", "final_logit_softcapping")}

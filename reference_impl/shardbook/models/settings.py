@@ -253,3 +253,9 @@ def window_layers(settings: Settings) -> list[int]:
 def prediction_layers(settings: Settings) -> list[int]:
     """The layers for multi-token prediction (MTP), numbered on from the decoder's, as Hugging Face numbers them."""
     return [settings["num_layers"] + index for index in range(settings["mtp_num_layers"] or 0)]
+
+
+def is_top_1_with_softmax_last(settings: Settings) -> bool:
+    """Whether the router takes the softmax of a single chosen expert, which Megatron's TransformerConfig refuses."""
+    is_softmax_last = settings["moe_router_score_function"] == "softmax" and not settings["moe_router_pre_softmax"]
+    return bool(settings["num_moe_experts"] and settings["moe_router_topk"] == 1 and is_softmax_last)

@@ -29,6 +29,7 @@ from shardbook.models.settings import (
     ZERO_CENTRED,
     Settings,
     differences,
+    is_top_1_with_softmax_last,
     positive,
     with_one_width,
 )
@@ -159,8 +160,7 @@ def _described(model: Model, source: Checkpoint, request: Request, lay_out: bool
 
 
 def _warn_if_top_1(settings: Settings) -> None:
-    is_softmax_last = settings["moe_router_score_function"] == "softmax" and not settings["moe_router_pre_softmax"]
-    if settings["num_moe_experts"] and settings["moe_router_topk"] == 1 and is_softmax_last:
+    if is_top_1_with_softmax_last(settings):
         warn(
             "NeMo will refuse to build this model: Megatron does not allow moe_router_topk=1 with the softmax after "
             "the choice. Do not set moe_router_pre_softmax, as its message advises: that is another model."

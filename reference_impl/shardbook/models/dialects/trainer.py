@@ -42,6 +42,10 @@ def _saved_args(checkpoint: Checkpoint) -> dict[str, Any]:
     return dict(found) if isinstance(found, dict) else {}
 
 
+def _has_rng(checkpoint: Checkpoint) -> bool:
+    return any(name.startswith("rng_state") for name in checkpoint.objects)
+
+
 def needs_model(source: Checkpoint, request: Request) -> bool:
     """A distributed checkpoint of Megatron-LM or Bridge has the trainer's keys already, whatever its model is."""
     if not keys.is_gpt(source.tensors):
@@ -69,9 +73,7 @@ def encode(model: Model, source: Checkpoint, request: Request) -> Checkpoint:
     ledger.keep(common)
     result = replace(source, config=dict(model.base), artifacts=model.tokenizer, common=common)
     result = megatron.sharded(result, weights, model.extra_state, settings)
-    if source.step:
-        ledger.note(_FROM_THE_START)
-    return _with_recipes(_as_release(result), settings, ledger, is_all_there_is=not keeps_args)
+    return _with_recipes(_as_release(result, ledger), settings, ledger, is_all_there_is=not keeps_args)
 
 
 def carry(source: Checkpoint, request: Request) -> Checkpoint:
@@ -91,9 +93,7 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
         if not {"checkpoint_version", "iteration"} <= result.common.keys():
             result = replace(result, common={"checkpoint_version": 3.0, "iteration": result.step} | result.common)
     else:
-        result = _as_release(_without_training_state(result, ledger))
-        if source.step:
-            ledger.note(_FROM_THE_START)
+        result = _as_release(_without_training_state(result, ledger), ledger)
     try:
         settings = described(result, request)
     except CheckpointError as error:
@@ -143,8 +143,10 @@ def _with_args(checkpoint: Checkpoint, args: dict[str, Any]) -> Checkpoint:
     return replace(checkpoint, common=checkpoint.common | {"args": argparse.Namespace(**args)})
 
 
-def _as_release(checkpoint: Checkpoint) -> Checkpoint:
+def _as_release(checkpoint: Checkpoint, ledger: Ledger) -> Checkpoint:
     """A virtual pipeline needs the version, and ``--use-checkpoint-args`` the iteration."""
+    if checkpoint.step:
+        ledger.note(_FROM_THE_START)
     common = checkpoint.common | {"checkpoint_version": 3.0, "iteration": 0}
     artifacts = {name: file for name, file in checkpoint.artifacts.items() if name != TRAIN_STATE}
     result = replace(checkpoint, common=common, artifacts=artifacts, step=None)
@@ -165,7 +167,7 @@ def _with_recipes(result: Checkpoint, settings: Settings, ledger: Ledger, is_all
     if record and (unknown := unknown_in(record)):
         ledger.note(f"These settings were kept, but the flags below leave them out: {some(unknown, 50)}.")
     sizes = {name: (record.fields.get(name) if record else 1) or 1 for name in _SIZES}
-    has_rng = any(name.startswith("rng_state") for name in result.objects)
+    has_rng = _has_rng(result)
     if args.lacks:
         ledger.note(f"Megatron-LM's trainer has no flag for {some(args.lacks)}, so it cannot build this model.")
     elif "args" not in result.common:
@@ -188,9 +190,8 @@ def advise_on_bare(output: Checkpoint, ledger: Ledger) -> None:
         return
     ledger.note("For the --load of Megatron-LM's trainer, which would ignore this folder, convert --to megatron_lm.")
     if "opt_param_scheduler" in output.common and not optimizer_format(output):
-        has_rng = any(name.startswith("rng_state") for name in output.objects)
         ledger.note(
             f"With no optimizer state, resuming it as an iteration of a run needs --no-load-optim"
-            f"{' --no-load-rng' * (not has_rng)}. That skips the schedule too, so the iteration count goes on while "
-            "the learning rate begins again with its warm-up."
+            f"{' --no-load-rng' * (not _has_rng(output))}. That skips the schedule too, so the iteration count goes on "
+            "while the learning rate begins again with its warm-up."
         )
