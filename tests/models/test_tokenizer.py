@@ -298,8 +298,11 @@ def test_transformers_assumes_no_id_outside_the_vocabulary(model_type, size):
     config = {"model_type": model_type, "vocab_size": size}
     expected = [number if number is not None and number < size else None for number in ids(config)]
     result = tokenizer.with_valid_token_ids(config, {}, Ledger())
-    assert ids(result) == expected or model_type == "glm"  # GLM puts its own ids in the place of a null eos
     assert (result == config) == (ids(config) == expected)
+    if model_type == "glm" and expected[1] is None:  # GLM puts its own ids in the place of a null eos
+        assert result["eos_token_id"] is None
+        expected[1] = 151329
+    assert ids(result) == expected
 
 
 @pytest.mark.parametrize(
