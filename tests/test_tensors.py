@@ -2,6 +2,7 @@
 
 import io
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -91,7 +92,7 @@ def test_mistakes():
         lazy[2]
     with pytest.raises(CheckpointError, match="does not divide"):
         lazy.split(1, 2)
-    with pytest.raises(CheckpointError, match="does not fit"):
+    with pytest.raises(CheckpointError, match="cannot join on axis 0"):
         concatenate([lazy.permute(1, 0), lazy])
 
 
@@ -117,3 +118,36 @@ def test_columns_of_a_large_stored_tensor(tmp_path, monkeypatch, width, columns,
     path.write_bytes(data)
     with pytest.raises(CheckpointError, match="corrupt"):
         read()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_operation_agrees_with_torch_or_fails_where_it_does(seed):
+    """Axes and indices run past both ends, and lengths include 0."""
+    rng = random.Random(seed)
+    shape = [rng.randrange(4) if rng.random() < 0.2 else rng.randint(1, 4) for _ in range(rng.randint(1, 3))]
+    real = torch.arange(float(torch.Size(shape).numel())).view(shape)
+    lazy, _ = stored(real)
+    for _ in range(40):
+        axis, start, length = rng.randint(-4, 4), rng.randint(-5, 5), rng.randint(-1, 4)
+        other = torch.ones([length + 1 if rng.random() < 0.3 else each for each in shape])
+        for expected, found, arguments in [
+            (real.narrow, lazy.narrow, (axis, start, length)),
+            (real.select, lazy.select, (axis, start)),
+            (real.unsqueeze, lazy.unsqueeze, (axis,)),
+            (partial(torch.cat, [real, other]), partial(concatenate, [lazy, other]), (axis,)),
+            (partial(torch.stack, [real, real]), partial(stack, [lazy, lazy]), (axis,)),
+        ]:
+            if shape == [0] or other.shape == (0,):
+                continue  # torch.cat passes over such a tensor, whatever the axis
+            try:
+                wanted = expected(*arguments)
+            except (IndexError, RuntimeError):
+                with pytest.raises((IndexError, CheckpointError)):
+                    found(*arguments)
+            else:
+                assert torch.equal(found(*arguments).read(), wanted), (expected, arguments)
+
+
+def test_joining_names_both_dtypes_rather_than_widening_a_model():
+    with pytest.raises(CheckpointError, match=r"<tensor bfloat16 \[2\]> and <tensor float32 \[1\]>"):
+        concatenate([stored(torch.ones(2).bfloat16())[0], torch.ones(1)])

@@ -21,7 +21,9 @@ BLOCK_BYTES = 4 << 20
 class LazyTensor(ABC):
     """A tensor that stays in its files until it is read: a shape, a dtype, and a way to read any box."""
 
+    #: The length of each axis, as a tuple.
     shape: Shape
+    #: The PyTorch dtype of the values.
     dtype: torch.dtype
     #: The lazy tensors that this one reads from.
     sources: Sequence["LazyTensor"] = ()
@@ -114,8 +116,11 @@ class LazyTensor(ABC):
         return self if box.shape == self.shape else _View(self, box.shape, range(self.ndim), box.offset)
 
     def narrow(self, axis: int, start: int, length: int) -> "LazyTensor":
+        """`length` entries along an axis, from `start` on, as in ``torch.narrow``. Nothing is read."""
+        if not -self.ndim <= axis < self.ndim:
+            raise CheckpointError(f"A tensor of shape {self.shape} has no axis {axis}.")
         offset, shape = [0] * self.ndim, list(self.shape)
-        offset[axis], shape[axis] = start, length
+        offset[axis], shape[axis] = operator.index(start) + shape[axis] * (start < 0), operator.index(length)
         return self.window(Box(tuple(offset), tuple(shape)))
 
     def split(self, axis: int, parts: int) -> list["LazyTensor"]:
@@ -129,7 +134,7 @@ class LazyTensor(ABC):
         return self.narrow(axis, index, 1).permute(*(a for a in range(self.ndim) if a != axis % self.ndim))
 
     def unsqueeze(self, axis: int) -> "LazyTensor":
-        axis += self.ndim + 1 if axis < 0 else 0
+        axis = range(self.ndim + 1)[axis]
         return self.permute(*range(axis), None, *range(axis, self.ndim))
 
     def permute(self, *axes: int | None) -> "LazyTensor":
@@ -256,6 +261,17 @@ def in_memory(values: torch.Tensor) -> LazyTensor:
     """A real tensor, in the place of a lazy one."""
     values = plain_values(values).detach()
     return Computed(tuple(values.shape), values.dtype, lambda box: values[box.slices])
+
+
+def as_lazy(value: object, name: str) -> LazyTensor:
+    """A tensor that the user gave, which may be lazy or real."""
+    if isinstance(value, LazyTensor):
+        return value
+    if not isinstance(value, torch.Tensor):
+        raise CheckpointError(f"Expected a lazy tensor or a torch.Tensor for {name}, found a {type(value).__name__}.")
+    if value.is_meta or value.is_quantized or value.is_nested or value.layout != torch.strided:
+        raise CheckpointError(f"{name} is a meta, quantized, nested or sparse tensor. Give an ordinary, dense one.")
+    return in_memory(value)
 
 
 def zeros(shape: Shape, dtype: torch.dtype) -> LazyTensor:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from shardbook.errors import DamagedCheckpointError, some
+from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.geometry import Box, Flaw, Shape
-from shardbook.tensors.lazy import LazyTensor, zeros
+from shardbook.tensors.lazy import LazyTensor, as_lazy, zeros
 from shardbook.tensors.tiling import Tiling
 
 
@@ -58,18 +58,28 @@ def _describe(flaws: list[Flaw], name: str) -> str:
     return " ".join(sentences)
 
 
-def concatenate(parts: Sequence[LazyTensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:
-    """`torch.cat` for lazy tensors."""
+def concatenate(tensors: Sequence[LazyTensor | torch.Tensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:
+    """Join lazy or real tensors, as ``torch.cat`` does, without reading them. They must have the same dtype.
+
+    `name` says in an error message what was being put together.
+    """
+    parts = [as_lazy(each, name) for each in tensors]
+    if not parts:
+        raise CheckpointError(f"There are no pieces to make {name} from.")
+    first = parts[0]
+    if not -first.ndim <= axis < first.ndim:
+        raise DamagedCheckpointError(f"A piece of {name}, {first}, has no axis {axis} to join on.")
     if len(parts) == 1:
-        return parts[0]
-    tiles, offset, shape = [], [0] * parts[0].ndim, list(parts[0].shape)
+        return first
+    axis %= first.ndim
+    tiles, offset, before, after = [], [0] * first.ndim, first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
-        if part.ndim != len(shape) or not -part.ndim <= axis < part.ndim:
-            raise DamagedCheckpointError(f"The pieces of {name}, {parts[0]} and {part}, cannot join on axis {axis}.")
+        is_alike = part.ndim == first.ndim and part.shape[:axis] == before and part.shape[axis + 1 :] == after
+        if not is_alike or part.dtype != first.dtype:
+            raise DamagedCheckpointError(f"The pieces of {name}, {first} and {part}, cannot join on axis {axis}.")
         tiles.append(Tile(Box(tuple(offset), part.shape), part))
         offset[axis] += part.shape[axis]
-    shape[axis] = offset[axis]
-    return Mosaic(tuple(shape), parts[0].dtype, tiles, name)
+    return Mosaic((*before, offset[axis], *after), first.dtype, tiles, name)
 
 
 def stack(parts: Sequence[LazyTensor], axis: int = 0, name: str = "a tensor") -> LazyTensor:
