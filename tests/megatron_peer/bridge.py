@@ -5,6 +5,7 @@ import queue
 import sys
 import types
 import typing
+import zlib
 
 import cpu
 import jobs
@@ -83,6 +84,11 @@ def logits_by_run_config(folder, input_ids):
 
 def logits(path, source, input_ids, tp, ep):
     """Load `path` into the float32 model that Bridge builds for the config in the Hugging Face folder `source`."""
+    provider, model = _loaded(path, source, tp, ep)
+    return jobs.forward(model, input_ids)[..., : provider.vocab_size].clone()
+
+
+def _loaded(path, source, tp, ep):
     _prepare(tp, ep)
     provider = AutoBridge.from_hf_pretrained(source).to_megatron_provider(load_weights=False)
     settings = dict.fromkeys(GPU_ONLY.split(), False)
@@ -93,4 +99,31 @@ def logits(path, source, input_ids, tp, ep):
     provider.finalize()
     (model,) = provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
     jobs.load_weights(model, path)
-    return jobs.forward(model, input_ids)[..., : provider.vocab_size].clone()
+    return provider, model
+
+
+def train_lora(path, source, target, input_ids, tp, ep, kind, options):
+    """As `logits`, with random LoRA factors, which are saved at `target`. Returns the logits and Bridge's record."""
+    from megatron.bridge.peft.canonical_lora import CanonicalLoRA
+    from megatron.bridge.peft.lora import LoRA
+    from megatron.bridge.training.checkpointing import apply_peft_adapter_filter_to_state_dict
+    from megatron.core import dist_checkpointing
+
+    provider, model = _loaded(path, source, tp, ep)
+    lora = {"LoRA": LoRA, "CanonicalLoRA": CanonicalLoRA}[kind](**options)
+    (model,) = lora([model], training=True)
+    lora.set_params_to_save([model])
+    for name, each in model.named_parameters():
+        if ".adapter." in name:
+            is_shared = ".experts." in name and options.get("share_expert_adapters", True)
+            torch.manual_seed(zlib.crc32(name.encode()) + (0 if is_shared else torch.distributed.get_rank()))
+            each.data.copy_(torch.randn(each.shape) * 0.3)
+            if not is_shared and ".experts." not in name and ep > 1:  # these ranks are replicas
+                torch.distributed.broadcast(each.data, 0)
+    state = apply_peft_adapter_filter_to_state_dict({"model": jobs.sharded_state_dict(model)}, lora)
+    os.makedirs(target, exist_ok=True)
+    os.chdir(target)  # the index records the path that it is given
+    dist_checkpointing.save(state, ".")
+    fields = {name: value for name, value in vars(lora).items() if isinstance(value, int | float | str | list)}
+    record = {"_target_": f"{type(lora).__module__}.{kind}", **fields}
+    return jobs.forward(model.eval(), input_ids)[..., : provider.vocab_size].clone(), record

@@ -117,6 +117,8 @@ class Linear(_Linear):
 
 
 class LayerNormLinear(_Linear):
+    return_layernorm_output = False  # an adapter sets it, to get the linear layer's input
+
     def __init__(self, params_dtype, normalization, eps, zero_centered_gamma, **options):
         super().__init__(**options)
         self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
@@ -127,10 +129,9 @@ class LayerNormLinear(_Linear):
         self._add_weights(params_dtype)
 
     def forward(self, x, **_):
-        out = self._project(
-            _normalize(x, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
-        )
-        return (out, self.bias) if self.return_bias else out
+        x = _normalize(x, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
+        others = [self.bias] * self.return_bias + [x] * self.return_layernorm_output
+        return (self._project(x), *others) if others else self._project(x)
 
 
 class GroupedLinear(_Linear):

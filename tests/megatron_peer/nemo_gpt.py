@@ -45,7 +45,7 @@ def _without_apex():
     )
 
 
-def _restore(path, changes):
+def _restore(path, changes, kind=MegatronGPTModel):
     from lightning.pytorch import Trainer
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
     from nemo.collections.nlp.parts.nlp_overrides import NLPDDPStrategy, NLPSaveRestoreConnector
@@ -64,7 +64,7 @@ def _restore(path, changes):
     if changes:
         config = OmegaConf.to_container(MegatronGPTModel.restore_from(path, return_config=True, **options)) | changes
         options["override_config_path"] = OmegaConf.create({k: v for k, v in config.items() if v is not None})
-    model = MegatronGPTModel.restore_from(path, **options)
+    model = kind.restore_from(path, **options)
     strategy.setup_environment()
     return model.eval()
 
@@ -76,9 +76,44 @@ def token_ids(path, text):
 @torch.no_grad()
 def logits(path, input_ids, changes):
     """The last stage's result is the logits. `changes` edit the config first, and a None removes its field."""
+    return _forward(_restore(path, changes), input_ids)
+
+
+@torch.no_grad()
+def train_lora(path, target, input_ids):
+    """As `logits`, with random LoRA factors on every kind of linear layer, which NeMo saves at `target`."""
+    from nemo.collections.nlp.parts.mixins.nlp_adapter_mixins import NLPAdapterModelMixin
+    from nemo.collections.nlp.parts.peft_config import LoraPEFTConfig
+
+    class WithAdapters(NLPAdapterModelMixin, MegatronGPTModel):
+        """MegatronGPTSFTModel has these two bases, and adds data sets and metrics."""
+
+        def __init__(self, cfg, trainer):
+            super().__init__(cfg, trainer=trainer)
+
+    tuning = {"adapter_dim": 2, "alpha": 5, "adapter_dropout": 0.0, "target_modules": ["all"], "weight_tying": False}
+    changes = {"peft": {"peft_scheme": "lora", "lora_tuning": tuning}, "use_cpu_initialization": True}
+    changes["megatron_amp_O2"] = False
+    model = _restore(path, changes, WithAdapters)
+    model.add_adapter(LoraPEFTConfig(model.cfg))
+    torch.manual_seed(dist.get_rank())
+    for name, each in model.named_parameters():
+        if ".adapter_layer." in name:
+            each.copy_(torch.randn(each.shape) * 0.3)
+    model.setup_complete = True  # from now on, its state dict has the adapter alone
+    model.save_to(str(target))
+    for layer in model.model.decoder.layers:  # NeMo's attention with adapters has megatron-core 0.11's arguments
+        layer.self_attention.register_forward_pre_hook(
+            lambda _, args, given: (args, {name: each for name, each in given.items() if name != "inference_context"}),
+            with_kwargs=True,
+        )
+    return _forward(model.eval(), input_ids)
+
+
+def _forward(model, input_ids):
     from megatron.core import parallel_state, tensor_parallel
 
-    model, (batch, length) = _restore(path, changes), input_ids.shape
+    batch, length = input_ids.shape
     if not parallel_state.is_pipeline_first_stage():
         hidden = torch.empty(length, batch, model.cfg.hidden_size)
         dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
