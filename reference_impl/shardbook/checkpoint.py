@@ -6,11 +6,14 @@ the names and the config mean. Its `arrangement` and `parallel` are the layout, 
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+
+from shardbook.errors import CheckpointError
 from shardbook.storage.location import File, Location
-from shardbook.tensors import LazyTensor
+from shardbook.tensors import LazyTensor, as_lazy
 
 
 class SavedObject(NamedTuple):
@@ -26,10 +29,14 @@ class Objects(Mapping[str, Any]):
 
     def __init__(self, entries: Mapping[str, Any] | None = None) -> None:
         self.entries = dict(entries or {})
+        #: Those that have been read. Whoever read one may have changed it.
+        self.loaded: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         entry = self.entries[name]
-        return entry.load() if isinstance(entry, SavedObject) else entry
+        if isinstance(entry, SavedObject) and name not in self.loaded:
+            self.loaded[name] = entry.load()
+        return self.loaded.get(name, entry)
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -54,6 +61,8 @@ class Dialect(enum.Enum):
     NEMO = "NeMo 1"
     LIGHTNING = "Lightning"
     TENSORRT_LLM = "TensorRT-LLM"
+    #: An adapter for a model that has Hugging Face's names.
+    PEFT = "peft"
     #: The names of whichever module was trained, which its trainer needs unchanged in order to resume.
     MODULE = "the trained module"
 
@@ -93,7 +102,7 @@ class Parallel(NamedTuple):
 class Checkpoint:
     """Named lazy tensors, and the small things stored with them.
 
-    Tools never change one: they make another with ``dataclasses.replace``.
+    Tools never change one. To change it yourself, make another with :meth:`edit`.
     """
 
     #: The name of the format, such as ``torch_dist`` or ``nemo``.
@@ -139,6 +148,39 @@ class Checkpoint:
     has_unread_optimizer: bool = False
     #: Whether Shardbook is known to have written it.
     by_shardbook: bool = False
+    #: The tensors and the config that `shardbook.open` found, which show what has been edited since.
+    as_opened: tuple[Mapping[str, LazyTensor], dict[str, Any]] | None = None
+
+    def edit(
+        self,
+        *,
+        tensors: Mapping[str, LazyTensor | torch.Tensor] | None = None,
+        config: Mapping[str, Any] | None = None,
+        common: Mapping[Any, Any] | None = None,
+    ) -> "Checkpoint":
+        """A new checkpoint, for :func:`shardbook.convert` to write. Nothing is read, and no file changes.
+
+        Each argument replaces that whole mapping, so a tensor that `tensors` does not name is left out.
+
+        Args:
+            tensors: Lazy tensors from any checkpoint, or real ones. A real one is not copied until it is written.
+            config: The model's configuration, in the words of this checkpoint's format.
+            common: The state that is not sharded. Megatron-LM keeps its architecture here, under ``args``.
+        """
+        for name, given in (("tensors", tensors), ("config", config), ("common", common)):
+            if not isinstance(given, Mapping | None):
+                raise CheckpointError(f"Expected a dict for `{name}`, found a {type(given).__name__}.")
+        tensors, once = self.tensors if tensors is None else tensors, dict[int, LazyTensor]()
+        if odd := [name for name in tensors if not (isinstance(name, str) and name)]:
+            raise CheckpointError(f"A tensor's name must be text, not {odd[0]!r}.")
+        entries = list(tensors.items())  # this keeps each alive, so that equal ids mean tied weights
+        return replace(
+            self,
+            tensors={name: once.setdefault(id(each), as_lazy(each, name)) for name, each in entries},
+            config=dict(self.config if config is None else config),
+            common=dict(self.common if common is None else common),
+            objects=Objects(self.objects.entries | self.objects.loaded),
+        )
 
     @property
     def nbytes(self) -> int:

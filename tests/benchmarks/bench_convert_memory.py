@@ -1,10 +1,11 @@
-"""Measure the peak memory of `shardbook convert` on a large Llama, through each format and back to Hugging Face.
+"""Measure the peak memory of `shardbook convert` on a large Llama, through each format and back, and of an edit.
 
 At the default size the model is 4 GiB and its largest stacked tensor 1 GiB. Each step is the real command in a process
 of its own, and its peak is the kernel's count. This script imports no torch, and checks the last step's bytes itself.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -29,6 +30,34 @@ STEPS = [
     "--to ckpt",
     "--to hf --max-shard-size 1GB",
 ]
+
+
+#: Drops the first two layers and adds 100 tokens. Its arguments are the source, the output and the memory limit.
+EDIT = """
+import re, sys, torch, shardbook
+from shardbook.tensors import concatenate
+
+model, tensors = shardbook.open(sys.argv[1]), {}
+for name, tensor in model.tensors.items():
+    if not (layer := re.search(r"\\d+", name)):
+        rows = torch.zeros(100 if len(tensor.shape) == 2 else 0, *tensor.shape[1:], dtype=tensor.dtype)
+        tensors[name] = concatenate([tensor, rows])
+    elif int(layer[0]) >= 2:
+        tensors[name.replace(layer[0], str(int(layer[0]) - 2))] = tensor
+sizes = {"num_hidden_layers": model.config["num_hidden_layers"] - 2, "vocab_size": model.config["vocab_size"] + 100}
+edited = model.edit(tensors=tensors, config=model.config | sizes)
+shardbook.convert(edited, sys.argv[2], to="hf", max_memory=sys.argv[3])
+"""
+
+
+def edited_crcs(crcs, layers):
+    """The CRCs that `EDIT` should give."""
+    expected = {name: zlib.crc32(bytes(2 * 100 * HIDDEN), crc) for name, crc in crcs.items() if "layers" not in name}
+    expected["model.norm.weight"] = crcs["model.norm.weight"]
+    kinds = [name.removeprefix("model.layers.0.") for name in crcs if name.startswith("model.layers.0.")]
+    for layer, kind in itertools.product(range(layers - 2), kinds):
+        expected[f"model.layers.{layer}.{kind}"] = crcs[f"model.layers.{layer + 2}.{kind}"]
+    return expected
 
 
 def llama(gib):
@@ -129,6 +158,11 @@ def main():
             source = output
         if read_crcs(source) != expected:
             raise SystemExit("The weights did not come back bit for bit.")
+        peak, seconds = measure("-c", EDIT, source, output := Path(scratch, "edited"), f"{arguments.max_memory}MiB")
+        peaks.append(peak - baseline)
+        print(f"{'drop 2 layers, add 100 tokens':32}{peaks[-1]:6.0f}{(seconds - startup) / gib:8.2f}")
+        if read_crcs(output) != edited_crcs(expected, config["num_hidden_layers"]):
+            raise SystemExit("The edited weights are not the expected ones.")
     print(f"Every weight came back bit for bit. The highest peak is {max(peaks):.0f} MiB; the target is {limit} MiB.")
     if max(peaks) > limit:
         raise SystemExit("The target was missed.")

@@ -102,13 +102,18 @@ def diff(
 @app.command()
 def convert(
     src: Annotated[str, argument("SRC", "A checkpoint of any format, or a Hugging Face hub name.")],
-    to: Annotated[str, option("FORMAT", "The format to write, such as hf, megatron_lm, torch_dist or nemo.")],
+    to: Annotated[str, option("FORMAT", "The format to write, such as hf, megatron_lm, torch_dist, nemo or peft.")],
     dst: Annotated[str | None, argument("[DST]", "The output. By default, under $NRL_MEGATRON_CHECKPOINT_DIR.")] = None,
     tp: Annotated[int | None, option("N", "Tensor-parallel size, such as that of a .nemo's rank files.")] = None,
     pp: Annotated[int | None, option("N", "Pipeline-parallel size, likewise.")] = None,
     ep: Annotated[int | None, option("N", "Expert-parallel size that is to resume the optimizer state.")] = None,
     dtype: Annotated[str | None, option("D", "Cast the weights to bfloat16, float16, float32 or float64.")] = None,
     no_optimizer: Annotated[bool, flag("--no-optimizer", "Leave the optimizer state out.")] = False,
+    adapter: Annotated[str | None, option("PATH", "A LoRA to merge into the weights.")] = None,
+    select: Annotated[
+        list[str] | None, option("PATTERN", "Keep only the tensors whose names fit, such as 'ema.*'. May be repeated.")
+    ] = None,
+    rename: Annotated[list[str] | None, option("OLD=NEW", "Replace a part of the names. May be repeated.")] = None,
     config: Annotated[
         str | None, option("FILE", "A Hugging Face config.json, for what the checkpoint does not say.")
     ] = None,

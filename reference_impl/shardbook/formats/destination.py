@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.format import WHOLE, Format, candidates, manifest_files
 from shardbook.formats.writing import WriteOptions
@@ -162,11 +162,18 @@ class Destination:
 
     def _occupants(self, new: Collection[str]) -> list[_Occupant]:
         folder = LocalLocation(self._path)
-        occupants = [
-            _Occupant(format.name, format.marker, found == WHOLE, files)
-            for format, found in candidates(folder, self._formats)
-            if (files := format.files(folder, replaced_by=new))
-        ]
+        is_adapter = any(each.marker == self._marker and each.dialect is Dialect.PEFT for each in self._formats)
+        occupants = []
+        for format, found in candidates(folder, self._formats):
+            files = format.files(folder, replaced_by=new)
+            # A model and an adapter may share a folder, and neither is a new version of the other.
+            if files and (format.dialect is Dialect.PEFT) == is_adapter:
+                occupants.append(_Occupant(format.name, format.marker, found == WHOLE, files))
+            elif MANIFEST in files:
+                raise CheckpointError(
+                    f"{self.target} holds {'a model' if is_adapter else 'an adapter'}, which is left alone, and the "
+                    f"output needs a {MANIFEST} of its own. Choose another folder."
+                )
         if not any(MANIFEST in each.files for each in occupants) and (listed := manifest_files(folder)):
             occupants.append(_Occupant("shardbook", self._marker, False, listed))
         return occupants

@@ -21,6 +21,8 @@ from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.tensors import LazyTensor, records_of
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
+#: In a folder that has this file, transformers looks for an adapter's weights too.
+ADAPTER_CONFIG = "adapter_config.json"
 DEFAULT_SHARD_SIZE = 5 * 10**9
 #: Where the weights may be, in the order in which transformers looks.
 _ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -87,7 +89,7 @@ def read(location: Location) -> Checkpoint:
         raise DamagedCheckpointError(f"{location / entry} lists no tensors.")
     tensors: dict[str, LazyTensor] = {}
     for shard in shards:
-        found = _read_shard((location / shard).file(), pickled=not shard.endswith(".safetensors"))
+        found = read_shard(location / shard)
         if twice := sorted(found.keys() & tensors.keys()):
             raise DamagedCheckpointError(f"{location / shard} holds {some(twice)}, and so does another shard.")
         tensors |= found
@@ -99,13 +101,11 @@ def read(location: Location) -> Checkpoint:
         details["writer"] = f"transformers {version}"
     if CONFIG not in names:
         details["config"] = f"there is no {CONFIG}, as in the exports of PyTorch's DCP and torchtitan"
-    artifacts = {name: (location / name).file() for name in names if _is_artifact(name) and (location / name).is_file()}
-    artifacts |= {name: (location / name).file() for name in matching(location, [_CHAT_TEMPLATES])}
     return Checkpoint(
         "hf",
         tensors,
         config=config,
-        artifacts=artifacts,
+        artifacts=artifacts_in(location),
         location=location,
         details=details,
         notes=manifest.notes,
@@ -113,13 +113,19 @@ def read(location: Location) -> Checkpoint:
     )
 
 
+def artifacts_in(folder: Location) -> dict[str, File]:
+    names = [name for name in folder.names() if _is_artifact(name) and (folder / name).is_file()]
+    return {name: (folder / name).file() for name in (*names, *matching(folder, [_CHAT_TEMPLATES]))}
+
+
 def _is_artifact(name: str) -> bool:
-    ours = name in (CONFIG, MANIFEST) or name.endswith(".index.json") or name.startswith(".")
+    ours = name in (CONFIG, ADAPTER_CONFIG, MANIFEST) or name.endswith(".index.json") or name.startswith(".")
     return not ours and any(Path(name).match(pattern) for pattern in _ARTIFACTS)
 
 
-def _read_shard(file: File, pickled: bool) -> dict[str, LazyTensor]:
-    if not pickled:
+def read_shard(location: Location) -> dict[str, LazyTensor]:
+    file = location.file()
+    if location.name.endswith(".safetensors"):
         return read_tensors(file)[0]
     with parsing(file, "a state dict"):
         tensors = flatten(dict(torch_load(file, lazy=True)), file)
@@ -142,7 +148,7 @@ def from_hub(name: str) -> Location | None:
         raise CheckpointError(
             f"{name} does not exist. If it names a model on the Hugging Face hub, run: pip install huggingface_hub"
         ) from None
-    for weights in ("model*.safetensors", "pytorch_model*.bin"):
+    for weights in ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*"):
         try:
             patterns = [*_ARTIFACTS, weights]
             folder = locate(
@@ -153,7 +159,7 @@ def from_hub(name: str) -> Location | None:
             raise CheckpointError(
                 f"{name} does not exist, and could not be fetched from the Hugging Face hub: {cause}"
             ) from error
-        if detect(folder) == WHOLE:
+        if any(matching(folder, [*_WEIGHTS, r"adapter_model\.\w+"])):
             break
     return folder
 
@@ -185,6 +191,17 @@ def _read_back(file: File, written: Mapping[str, LazyTensor]) -> None:
 
 def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
     shards = _shards(checkpoint.tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
+    write_folder(checkpoint, destination, options, shards, CONFIG)
+
+
+def write_folder(
+    checkpoint: Checkpoint,
+    destination: Destination,
+    options: WriteOptions,
+    shards: Mapping[str, Mapping[str, LazyTensor]],
+    config_name: str,
+) -> None:
+    """Write the `shards` as safetensors files, then the artifacts, and the config last."""
 
     def fill(output: Output) -> None:
         sizes = {name: sum(each.nbytes for each in tensors.values()) for name, tensors in shards.items()}
@@ -198,11 +215,11 @@ def write(checkpoint: Checkpoint, destination: Destination, options: WriteOption
             weight_map = {name: shard for shard, tensors in shards.items() for name in tensors}
             output.write_bytes(INDEX, _json({"metadata": {"total_size": checkpoint.nbytes}, "weight_map": weight_map}))
         for name, file in checkpoint.artifacts.items():
-            if name not in (CONFIG, INDEX, MANIFEST, *shards):
+            if name not in (CONFIG, config_name, INDEX, MANIFEST, *shards):
                 output.copy(name, file)
-        output.write_marker(CONFIG, _json(checkpoint.config))
+        output.write_marker(config_name, _json(checkpoint.config))
 
-    destination.write_folder(fill, CONFIG)
+    destination.write_folder(fill, config_name)
 
 
 def _json(value: Mapping[str, object]) -> bytes:

@@ -33,16 +33,12 @@ def read(location: Location) -> Checkpoint:
     weights = read_sharded(root / "weights")
     artifacts = files_under(root / "context")
     unread = [name for name in matching(root, _BESIDE_THE_WEIGHTS) if name.removeprefix("context/") not in artifacts]
-    details = dict(weights.details)
-    if (root / "weights" / "adapter_metadata.json").is_file():
-        details["adapter"] = "these are an adapter's weights, without its base model's"
     return replace(
         weights,
         format="nemo2",
         config=read_yaml(artifacts.pop("model.yaml")) if "model.yaml" in artifacts else {},
         artifacts=artifacts,
         location=location if location.is_file() else root,
-        details=details,
         unread=unread,
     )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, some
-from shardbook.formats import hf, megatron_lm, nemo, nemo2, qnemo, safetensors
+from shardbook.formats import hf, megatron_lm, nemo, nemo2, peft, qnemo, safetensors
 from shardbook.formats.deepspeed import zero
 from shardbook.formats.destination import Destination
 from shardbook.formats.distributed import torch_dist, zarr
@@ -18,7 +18,7 @@ from shardbook.storage.reading import settled, unchanged
 
 #: Asked in this order: containers before their contents.
 FORMATS = tuple(
-    module.FORMAT for module in (zero, qnemo, nemo, nemo2, megatron_lm, zarr, torch_dist, hf, safetensors, ckpt)
+    module.FORMAT for module in (zero, qnemo, nemo, nemo2, megatron_lm, zarr, torch_dist, hf, peft, safetensors, ckpt)
 )
 
 #: Formats whose writer needs a checkpoint that only `shardbook quantize` can make.

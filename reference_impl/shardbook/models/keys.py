@@ -17,6 +17,8 @@ Tensors = dict[str, LazyTensor]
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 #: The copy of a tied embedding that a legacy model keeps on its last pipeline stage.
 TIED_COPY = "word_embeddings.weight"
+#: One of the two matrices of a LoRA, in the tables' spelling.
+FACTOR = re.compile(r"(?P<module>.+)\.adapter\.(?:adapter_(?P<part>\w+)\.)?linear_(?P<side>in|out)\.weight")
 
 _PREFIX = re.compile(r"^(?:(?:model|module|_orig_mod)\.)*")
 _RESPELLINGS = [
@@ -35,6 +37,10 @@ _RESPELLINGS = [
         (r"\.input_(?:layer)?norm\.(weight|bias)$", r".self_attention.linear_qkv.layer_norm_\1"),
         (r"\.(?:post_attention|pre_mlp)_(?:layer)?norm\.(weight|bias)$", r".mlp.linear_fc1.layer_norm_\1"),
         (r"\.linear_(q|kv)_up_proj\.layer_norm_", r".\1_layernorm."),
+        (r"\.adapter_layer\.lora_kqv_adapter\.", ".linear_qkv.adapter."),
+        (r"\.adapter_layer\.lora_dense_attention_adapter\.", ".linear_proj.adapter."),
+        (r"\.adapter_layer\.lora_hto4h_adapter\.", ".linear_fc1.adapter."),
+        (r"\.adapter_layer\.lora_4htoh_adapter\.", ".linear_fc2.adapter."),
         (r"\.experts\.experts\.", ".experts.local_experts."),
         (r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$", r".experts.local_experts.\2.\1"),
     )
@@ -132,6 +138,19 @@ def unstacked(tensors: Mapping[str, LazyTensor]) -> Tensors:
         if len(gates) != 1:
             raise CheckpointError(f"{name} holds up rows, but there is no one tensor with the gate rows for them.")
         weights[fused] = concatenate([weights.pop(gates[0]), weights.pop(name)], 0, fused)
+    return weights
+
+
+def stacked_like(layers: Mapping[str, LazyTensor], stored: Mapping[str, LazyTensor]) -> Tensors:
+    """Undo `unstacked`, in the spelling of `stored`."""
+    weights = {}
+    for name, tensor in stored.items():
+        if half := re.fullmatch(r"(.*linear_fc1\.\w+)_([wv])", respelled(name)):
+            weights[name] = layers[half[1]].split(0, 2)["wv".index(half[2])]
+        else:
+            parts = [layers[key] for key in unstacked({name: tensor})]
+            is_whole = parts[0].shape == tensor.shape
+            weights[name] = parts[0] if is_whole else stack(parts, 0, name).reshape(tensor.shape)
     return weights
 
 

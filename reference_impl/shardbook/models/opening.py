@@ -4,13 +4,13 @@ from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import parsing
 from shardbook.formats import registry
 from shardbook.gc_pause import without_collections
-from shardbook.models import joining
+from shardbook.models import editing, joining
 from shardbook.models.dialects import trtllm
 from shardbook.storage.location import PathLike
 
 
 @without_collections()
-def open(path: PathLike) -> Checkpoint:
+def open(path: PathLike | Checkpoint) -> Checkpoint:
     """Open a checkpoint of any format, reading its metadata only.
 
     Args:
@@ -19,7 +19,17 @@ def open(path: PathLike) -> Checkpoint:
     Raises:
         CheckpointError: If there is no whole checkpoint at `path`. The message says what is there.
     """
-    return joined(registry.read(registry.find(path)))
+    if isinstance(path, Checkpoint):
+        return editing.taken_back(path)
+    return editing.for_editing(joined(registry.read(registry.find(path))))
+
+
+def place(given: PathLike | Checkpoint) -> PathLike:
+    """The path that was given, or the one from which the checkpoint that was given was read."""
+    if not isinstance(given, Checkpoint):
+        return given
+    assert given.location is not None
+    return given.location
 
 
 def joined(checkpoint: Checkpoint) -> Checkpoint:

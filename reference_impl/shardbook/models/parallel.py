@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from shardbook.checkpoint import Arrangement, Checkpoint, Parallel, Rank
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.torchfile.state_dicts import is_weight
-from shardbook.models.keys import count_layers, respelled
+from shardbook.models.keys import FACTOR, count_layers, respelled
 from shardbook.models.optimizer import PER_WEIGHT_STATE
 from shardbook.models.parts import usual_part
 from shardbook.models.record import is_gated
@@ -59,6 +59,10 @@ def split_rule(name: str, entries: Mapping[str, Any], fields: Mapping[str, Any])
     """How ranks split the weight or moment `name` of a state dict, or None if each has all of it."""
     moment = PER_WEIGHT_STATE.fullmatch(name)
     key = _NUMBERS.sub("0", respelled(moment[2] if moment else name))
+    if factor := FACTOR.fullmatch(key):  # a LoRA's first factor is split as its weight is, and the second by rows
+        is_fc1 = factor["module"].endswith("linear_fc1") and factor["side"] == "out"
+        axis = usual_part(f"{factor['module']}.weight").split if factor["side"] == "in" else 0
+        return None if axis is None else Split(axis, 2 if is_fc1 and is_gated(fields) else 1)
     if key.endswith(("linear_q_down_proj.weight", "linear_kv_down_proj.weight")):
         return Split(0) if _is_part_of_latent(name, entries, fields) else None
     for row in (row for family in all_families() for row in family.weights):

@@ -11,7 +11,7 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, CheckpointWarning
-from shardbook.models import keys
+from shardbook.models import adapters, keys
 from shardbook.models.dialects import hf, megatron
 from shardbook.models.hf_config import find_family, hf_config, settings_of, with_defaults
 from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
@@ -22,8 +22,8 @@ from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, wit
 from shardbook.models.quantized import quantized_names
 from shardbook.models.record import record_of
 from shardbook.models.settings import ZERO_CENTRED, Settings, differences, with_one_width, with_yarn_in_full
-from shardbook.tensors import LazyTensor, concatenate, stack
-from shardbook.tools.convert.translation import Config, as_hf
+from shardbook.tensors import LazyTensor, concatenate
+from shardbook.tools.convert.translation import Config, as_hf, read_config
 
 # Fields that describe the file or the layout, and not the model.
 _INCIDENTAL = re.compile(r"\w+_version|_name_or_path|(torch_)?dtype|\w+_parallel_size|mapping|producer|rank")
@@ -114,6 +114,8 @@ def _decoded(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[_Deco
 
 def aligned(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[Checkpoint, Checkpoint, tuple[str, ...]]:
     """`a` and `b` under the same names and with comparable configs, and notes on what that took."""
+    if adapters.is_adapter(a) and adapters.is_adapter(b):
+        return _adapters_aligned(a, b, config)
     decoded = _decoded(a, b, config)
     obstacle = decoded[0].obstacle or decoded[1].obstacle
     ours, theirs, notes = _under_same_names(a, b, decoded)
@@ -130,6 +132,15 @@ def aligned(a: Checkpoint, b: Checkpoint, config: Config = None) -> tuple[Checkp
         configs = [{}, {}]
         notes += ("The configs are of different kinds, and were not compared.",) if a.config and b.config else ()
     return replace(ours, config=configs[0]), replace(theirs, config=configs[1]), notes
+
+
+def _adapters_aligned(a: Checkpoint, b: Checkpoint, config: Config) -> tuple[Checkpoint, Checkpoint, tuple[str, ...]]:
+    notes: tuple[str, ...] = ()
+    if not _are_alike(a, b) and not a.tensors.keys() & b.tensors.keys():
+        with contextlib.suppress(CheckpointError):
+            a, b = (adapters.as_peft(each, Request(config=read_config(config))) for each in (a, b))
+            notes = ("Compared under peft's names.",)
+    return replace(a, config=adapters.meaning_of(a)), replace(b, config=adapters.meaning_of(b)), notes
 
 
 def _under_same_names(
@@ -194,7 +205,10 @@ def _settings(checkpoint: Checkpoint) -> Settings | None:
 
 def unlike_settings(a: Checkpoint, b: Checkpoint) -> list[str]:
     """The settings in which two models differ, so that the same weights would compute something else."""
-    if "model_type" in a.config and "model_type" in b.config and not (record_of(a) or record_of(b)):
+    if adapters.is_adapter(a) and adapters.is_adapter(b):
+        ours, theirs = adapters.meaning_of(a), adapters.meaning_of(b)
+        names = sorted(ours.keys() | theirs.keys())
+    elif "model_type" in a.config and "model_type" in b.config and not (record_of(a) or record_of(b)):
         ours, theirs = _essential(a.config), _essential(b.config)
         harmless = HARMLESS_IN_HF.union(family.harmless if (family := find_family(a.config)) else ())
         names = sorted((ours.keys() | theirs.keys()) - harmless | {"model_type"})
@@ -229,7 +243,7 @@ def weights_like(source: Checkpoint, model: Checkpoint) -> Tensors:
             layers = hf.decode(exported.checkpoint, Request()).weights
         layers = layers | _padded_like(layers, wanted, exported_model.checkpoint.config["vocab_size"])
     layers = with_gains_shifted(layers, shift, torch.float32)
-    return _stacked_like(layers, weights_of(model)) if _shapes(layers) == _shapes(wanted) else weights_of(source)
+    return keys.stacked_like(layers, weights_of(model)) if _shapes(layers) == _shapes(wanted) else weights_of(source)
 
 
 def _renamed_back(ours: Mapping[str, LazyTensor], theirs: _Decoded, stored: Tensors) -> Tensors:
@@ -248,16 +262,3 @@ def _padded_like(layers: Tensors, wanted: Tensors, size: int) -> Tensors:
         padding = wanted[name].narrow(0, size, wanted[name].shape[0] - size).to(layers[name].dtype)
         padded[name] = concatenate([layers[name].narrow(0, 0, size), padding], 0, name)
     return padded
-
-
-def _stacked_like(layers: Tensors, stored: Tensors) -> Tensors:
-    """Undo `keys.unstacked`, in the spelling of `stored`."""
-    weights = {}
-    for name, tensor in stored.items():
-        if half := re.fullmatch(r"(.*linear_fc1\.\w+)_([wv])", keys.respelled(name)):
-            weights[name] = layers[half[1]].split(0, 2)["wv".index(half[2])]
-        else:
-            parts = [layers[key] for key in keys.unstacked({name: tensor})]
-            is_whole = parts[0].shape == tensor.shape
-            weights[name] = parts[0] if is_whole else stack(parts, 0, name).reshape(tensor.shape)
-    return weights

@@ -113,8 +113,8 @@ def _table(header: tuple[str, ...], rows: list[Any]) -> list[str]:
 
 
 def diff(
-    a: PathLike,
-    b: PathLike,
+    a: PathLike | Checkpoint,
+    b: PathLike | Checkpoint,
     *,
     atol: float = 0,
     rtol: float = 0,
@@ -171,7 +171,7 @@ def diff(
     dtypes = {name: (dtype_name(x.dtype), dtype_name(y.dtype)) for name, (x, y) in pairs.items() if x.dtype != y.dtype}
     configs, common = _settings(ours.config, theirs.config), _settings(ours.common, theirs.common)
     equal = not (only_in_a or only_in_b or shapes or changed or configs or (dtypes and not atol and not rtol))
-    in_a, in_b = file_names(a, opened[0]), file_names(b, opened[1])
+    in_a, in_b = file_names(opening.place(a), opened[0]), file_names(opening.place(b), opened[1])
     for only, files in ((only_in_a, in_a - in_b), (only_in_b, in_b - in_a)):
         only.update({"files": sorted(files)} if files else {})
     return Difference(

@@ -17,7 +17,7 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.drawing import Layout, draw
 from shardbook.errors import CheckpointError, describe_os_error, printable, some
 from shardbook.geometry import Box, Shape
-from shardbook.models import opening
+from shardbook.models import adapters, opening
 from shardbook.models.dialects import trainer
 from shardbook.models.optimizer import PER_WEIGHT_STATE, OptimizerFormat, is_optimizer_state, optimizer_format
 from shardbook.models.recipes import flags_in_words
@@ -129,7 +129,11 @@ class Inspection:
 
 
 def inspect(
-    path: PathLike, *, tensors: str | None = None, plot: str | os.PathLike[str] | None = None, family: FamilyFile = None
+    path: PathLike | Checkpoint,
+    *,
+    tensors: str | None = None,
+    plot: str | os.PathLike[str] | None = None,
+    family: FamilyFile = None,
 ) -> Inspection:
     """Describe a checkpoint: its format, writer, model, step and optimizer state, and how each tensor is stored.
 
@@ -158,7 +162,8 @@ def inspect(
         path=str(checkpoint.location or path),
         format=checkpoint.format,
         step=checkpoint.step,
-        details=dict(checkpoint.details),
+        details=checkpoint.details
+        | ({"adapter": adapters.describe(checkpoint)} if adapters.is_adapter(checkpoint) else {}),
         weight_values=sum(math.prod(each.shape) for each in weights),
         weight_bytes=weight_bytes,
         optimizer_bytes=sum(each.nbytes for each in summaries if each.tied_to is None) - weight_bytes,

@@ -83,8 +83,6 @@ def carry(source: Checkpoint, request: Request) -> Checkpoint:
             f"{source.location} is neither a GPT nor a distributed checkpoint, so Megatron-LM's trainer has no model "
             "for it. For a Hugging Face model, give its config.json with --config. Otherwise convert --to torch_dist."
         )
-    if any(".adapter." in name for name in source.tensors) and not keys.is_gpt(source.tensors):
-        raise CheckpointError(f"{source.location} holds an adapter without its model, which no run can start from.")
     result = made_reshardable(megatron.with_given_files(source, request), ledger)
     if (found := optimizer_format(result)) and result.step and "opt_param_scheduler" in result.common:
         if (request.tp or request.pp) and "TP" not in found.can_change and found.name != BUCKETS:

@@ -12,7 +12,7 @@ from shardbook.errors import CheckpointError, printable, some, warn
 from shardbook.formats import registry
 from shardbook.formats.format import Holds
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
-from shardbook.models import opening, tokenizer
+from shardbook.models import adapters, opening, tokenizer
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import is_optimizer_state, optimizer_format, without_optimizer
@@ -149,7 +149,7 @@ def average(
         if output is None:
             name = "-".join([str(name_prefix), *(["_".join(map(str, steps))] if steps else []), "averaged"])
             output = locate(checkpoint_dir or ".") / name
-        account_for_files(sources[oldest_first[-1]], newest, result, locate(output), ledger)
+        account_for_files(opening.place(sources[oldest_first[-1]]), newest, result, locate(output), ledger)
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),
@@ -201,9 +201,10 @@ def _require_real_values(inputs: list[Checkpoint]) -> None:
                 f"{each.location} is quantized ({some(codes, 2) or each.format}), and the mean of codes with different "
                 "scales means nothing. Average the checkpoints from before quantization, and quantize the result."
             )
-    if any("lora_A" in name for name in inputs[0].tensors):
+    if adapters.is_adapter(inputs[0]) or any("lora_A" in name for name in inputs[0].tensors):
         warn(
-            "These are the factors of LoRA adapters. The product of their averages is not the average of the adapters."
+            "These are the factors of LoRA adapters. The product of their averages is not the average of the adapters. "
+            "It is close for the saves of one run. For different runs, merge each with --adapter, and average those."
         )
 
 

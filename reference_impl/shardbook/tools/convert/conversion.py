@@ -1,32 +1,36 @@
 """Convert a checkpoint of any format to another, streaming."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from shardbook.checkpoint import Checkpoint, Dialect
-from shardbook.errors import CheckpointError, printable, some
+from shardbook.errors import CheckpointError, printable, some, warn
 from shardbook.formats import registry
 from shardbook.formats.format import Format, Holds
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
-from shardbook.models import opening
+from shardbook.models import editing, opening
 from shardbook.models.dialects import trainer
 from shardbook.models.ledger import FILES, Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import without_optimizer
 from shardbook.models.recipes import flags_in_words
 from shardbook.models.tables import FamilyFile, tables_in
+from shardbook.models.weights import SurplusError
 from shardbook.storage.location import Location, PathLike, locate
 from shardbook.team import Team
 from shardbook.text import format_size, parse_size
+from shardbook.tools.convert import merging
 from shardbook.tools.convert.cache import converting_alone, default_destination
+from shardbook.tools.convert.choosing import renamed, selected
 from shardbook.tools.convert.translation import read_config, translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
 from shardbook.tools.scanning import meter
 from shardbook.tools.verify.in_passing import Watch, source_problems
+from shardbook.tools.verify.meaning import mismatch
 
 _DTYPES = {
     name: dtype
@@ -83,7 +87,7 @@ class Conversion:
 
 
 def convert(
-    src: PathLike,
+    src: PathLike | Checkpoint,
     dst: PathLike | None = None,
     *,
     to: str,
@@ -92,8 +96,11 @@ def convert(
     ep: int | None = None,
     dtype: str | torch.dtype | None = None,
     no_optimizer: bool = False,
-    config: PathLike | None = None,
-    tokenizer: PathLike | None = None,
+    adapter: PathLike | Checkpoint | None = None,
+    select: str | Sequence[str] | None = None,
+    rename: str | Sequence[str] | Mapping[str, str] | None = None,
+    config: PathLike | Checkpoint | None = None,
+    tokenizer: PathLike | Checkpoint | None = None,
     family: FamilyFile = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
@@ -104,16 +111,19 @@ def convert(
     """Convert a checkpoint. The output is whole or absent, and memory does not depend on the size of the model.
 
     Args:
-        src: Anything that :func:`shardbook.open` opens.
+        src: Anything that :func:`shardbook.open` opens, or a checkpoint that it opened and that you have edited.
         dst: The output. With none, it goes under :func:`shardbook.default_checkpoint_dir`, where a finished
             conversion of the same source and options is reused.
-        to: ``megatron_lm``, ``torch_dist``, ``zarr``, ``nemo``, ``ckpt``, ``hf`` or ``safetensors``.
+        to: ``megatron_lm``, ``torch_dist``, ``zarr``, ``nemo``, ``ckpt``, ``hf``, ``peft`` or ``safetensors``.
         tp: The tensor-parallel size. With this or ``pp``, a .nemo gets a file for each rank, and in a distributed
             checkpoint the optimizer state is rewritten so that any layout loads it.
         pp: The pipeline-parallel size.
         ep: The expert-parallel size that is to resume the optimizer state. Only whether it is 1 matters.
         dtype: The dtype of the weights, such as ``"bfloat16"``. Optimizer state keeps its own.
         no_optimizer: Leave the optimizer state out.
+        adapter: A LoRA of peft, Megatron-Bridge or NeMo, to merge into the weights.
+        select: Keep only the tensors whose whole names fit one of these patterns. ``*`` and ``?`` are wildcards.
+        rename: Texts to replace in the names, after `select`: a dict, or strings of the form ``OLD=NEW``.
         config: A Hugging Face config.json, for whatever the checkpoint does not say about its architecture.
         tokenizer: A tokenizer file or folder, in place of the checkpoint's.
         family: A Python file with tables for families of your own. It is run.
@@ -131,7 +141,14 @@ def convert(
         target = target_named(to, tp=tp, pp=pp, ep=ep, max_shard_size=max_shard_size, tokenizer=tokenizer)
         if tp is not None or pp is not None:
             tp, pp = tp or 1, pp or 1
-        extra_inputs = [locate(each) for each in (config, tokenizer, family) if each is not None]
+        is_held = any(isinstance(each, Checkpoint) for each in (src, adapter, config))
+        if is_held and dst is None:
+            raise CheckpointError("Give a destination. The cache cannot tell an opened checkpoint from an edited one.")
+        tokenizer = None if tokenizer is None else opening.place(tokenizer)
+        given = (each for each in (config, tokenizer, family) if each is not None)
+        extra_inputs = [locate(opening.place(each)) for each in given]
+        lora = None if adapter is None else opening.open(adapter)
+        extra_inputs += [lora.location] if lora and lora.location else []
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),
@@ -140,21 +157,39 @@ def convert(
             max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         )
         cast = _parse_dtype(dtype)
-        source = opening.open(src)
+        source, src = opening.open(src), opening.place(src)
+        request = Request(ledger, read_config(config), tokenizer, cast, tp, pp, ep=ep)
         kept = without_optimizer(source, ledger, "optimizer state, as asked") if no_optimizer else source
+        kept = renamed(selected(kept, select, ledger), rename, ledger)
+        if is_edited := bool(is_held or select or rename):
+            kept = editing.with_fitting_extra_state(kept, ledger)
+        if lora:
+            kept, request = merging.merged(kept, lora, target, request)
         watch = Watch(kept)
-        output = translated(
-            watch.checkpoint, target, Request(ledger, read_config(config), tokenizer, cast, tp, pp, ep=ep)
-        )
+        output = translated(watch.checkpoint, target, request)
+        if is_edited:
+            editing.warn_of_stale_optimizer(source, output)
+            if Holds.CONFIG in target.holds:
+                _require_whole_model(output)
         options = replace(options, progress=meter(progress, output.nbytes // team.size))
         # Weights that got other names were held against their config on the way.
         was_renamed = output.tensors.keys() != kept.tensors.keys() and Dialect.HF in (kept.dialect, output.dialect)
-        ledger.notes += source_problems(source, check_config=config is None and not was_renamed)
+        ledger.notes += source_problems(source, check_config=config is None and not (was_renamed or is_edited))
+        ledger.notes += source_problems(lora, check_config=False) if lora else []
         account_for_files(src, source, output, dst and locate(dst), ledger)
 
     rule, reused = None, False
     if dst is None:
-        recipe = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size, *([ep] if ep else [])]
+        recipe: list[object] = [
+            tp,
+            pp,
+            cast,
+            no_optimizer,
+            config is None,
+            options.max_shard_size,
+            *([ep] if ep else []),
+        ]
+        recipe += [select, rename, lora is None] if select or rename or lora else []
         inputs = [source.location or locate(src), *extra_inputs]
         path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, target, {"options": recipe}))
         with converting_alone(path, team):
@@ -206,6 +241,14 @@ def _parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
             "Fewer bits need scales: use `shardbook quantize`."
         )
     return _DTYPES.get(name)
+
+
+def _require_whole_model(output: Checkpoint) -> None:
+    """After an edit, a model that lacks weights would still load, with random ones in their place."""
+    if (error := mismatch(output)) and not isinstance(error, SurplusError):
+        raise error
+    if error:
+        warn(str(error))
 
 
 def _name(src: PathLike) -> str:

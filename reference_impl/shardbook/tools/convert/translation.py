@@ -14,6 +14,7 @@ from shardbook.checkpoint import Checkpoint, Dialect, Objects
 from shardbook.errors import CheckpointError
 from shardbook.formats import hf
 from shardbook.formats.format import Format, Holds
+from shardbook.models import adapters
 from shardbook.models.dialects import ENCODERS, decode, trainer
 from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.hf_config import with_defaults
@@ -25,16 +26,24 @@ from shardbook.models.model import Request, carried_config, weights_only
 from shardbook.storage.location import PathLike, locate
 from shardbook.tools.convert.values import cast, real_values
 
-Config = PathLike | Mapping[str, Any] | None
+Config = PathLike | Checkpoint | Mapping[str, Any] | None
 
 
 def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoint:
     """The checkpoint to hand to the writer of `target`."""
+    if target.dialect is Dialect.PEFT:
+        return cast(adapters.as_peft(source, request), request)
+    is_adapter = adapters.is_adapter(source)
+    if is_adapter and target.dialect in (Dialect.HF, Dialect.MEGATRON_LM):
+        raise CheckpointError(
+            f"{source.location} holds an adapter without its model. Merge the two with `shardbook convert BASE DST "
+            "--adapter ADAPTER`, or convert the adapter --to peft."
+        )
     encoder = ENCODERS.get(target.dialect)
     _account_for_config(source, request)
     if request.dtype or _needs_real_values(source, target, request):
         source = real_values(source, request)
-    needs_model = encoder is not None and encoder.needs_model(source, request)
+    needs_model = encoder is not None and not is_adapter and encoder.needs_model(source, request)
     if needs_model or Holds.STATE not in target.holds:
         source = with_common_tensors(source)
     source = cast(source, request)
@@ -98,6 +107,10 @@ def read_config(config: Config) -> dict[str, Any]:
     """The Hugging Face config that ``--config`` names, or an empty dict."""
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
+    if isinstance(config, Checkpoint):
+        if not carried_config(config):
+            raise CheckpointError(f"{config.location} has no Hugging Face config to give as --config.")
+        return carried_config(config)
     location = locate(config)
     location = location / "config.json" if location.is_dir() else location
     if not location.is_file():

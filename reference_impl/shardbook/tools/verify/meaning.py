@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, CheckpointWarning, some
-from shardbook.models import hf_names, keys, vocabulary
+from shardbook.models import adapters, hf_names, keys, vocabulary
 from shardbook.models.dialects import megatron
 from shardbook.models.hf_config import choose_family, find_family
 from shardbook.models.known_settings import changes_in
@@ -20,7 +20,9 @@ def mismatch(checkpoint: Checkpoint) -> MismatchError | None:
     source = replace(without_optimizer(checkpoint), artifacts={})
     try:
         with warnings.catch_warnings(action="ignore", category=CheckpointWarning):
-            if keys.is_gpt(source.tensors):
+            if adapters.is_adapter(source):
+                adapters.decode(source, Ledger())
+            elif keys.is_gpt(source.tensors):
                 model = megatron.decode(source, Request())
                 if not (model.record and changes_in(model.record)):
                     weights = vocabulary.cropped(model.weights, model.settings["vocab_size"], Ledger())

@@ -161,7 +161,7 @@ def check(
             # A checkpoint that is replaced meanwhile would look damaged, though neither version is.
             if not isinstance(path, Checkpoint):
                 reading.enter_context(unchanged(locate(path)))
-            checkpoint = path if isinstance(path, Checkpoint) else _open_what_remains(path)
+            checkpoint = opening.open(path) if isinstance(path, Checkpoint) else _open_what_remains(path)
             if checkpoint.location is not None:
                 reading.enter_context(unchanged(checkpoint.location))
             report = _verify(checkpoint, quick, scan_bytes(max_memory), progress, team)
