@@ -11,14 +11,19 @@ from shardbook.errors import CheckpointError, parsing
 from shardbook.models.ledger import Ledger
 from shardbook.storage.unpickle import levels
 
+#: What PyTorch's optimizers keep for each parameter.
+_KIND = r"(?:(?:max_)?exp_avg(?:_sq)?|exp_inf|momentum_buffer|square_avg|grad_avg|acc_delta|row_var|col_var|step)"
 _OPTIMIZER = re.compile(
     # These names can mean nothing else.
     r"(\w+\.)?(optim|optimi[sz]ers?|optimizer_\d+|opt(im|imi[sz]ers?)?_(states?|state_dicts?|dict))([./]|$)"
     # These may be a model (OPT) or a run's options, so the keys of an optimizer's state dict must follow.
     r"|(\w+\.){0,3}(\w+_)?(opts?|optim\w*|adamw?|sgd)(_\w+|[A-Z\d])?(\.\d+)?\.(state\.|param_groups(\.|$))"
+    # A file that holds an optimizer's state dict and nothing else.
+    rf"|state\..+\.{_KIND}$"
 )
-#: Matches the name of a moment or a master weight; the groups are what precedes the weight's name, and that name.
-PER_WEIGHT_STATE = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)")
+_KIND_FIRST = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)()")
+# After `weight` or `bias`, any word is a kind.
+_KIND_LAST = re.compile(rf"((?:\w+\.)*?state\.)(?!{_KIND}\.)(.+)(\.{_KIND}|(?:(?<=\.weight)|(?<=\.bias))\.\w+)")
 _MASTER_WEIGHT = re.compile(r"optimizer\.state\.(fp32_param|param)\.")
 TYPE_FIELD = "param_state_sharding_type"
 _MODEL_SPACE, RESHARDABLE, BUCKETS = "fully_sharded_model_space", "fully_reshardable", "dp_reshardable"
@@ -56,6 +61,15 @@ _MEGATRON_FORMATS = {
 def is_optimizer_state(name: object) -> bool:
     """Whether the tensor, object or top-level entry of the common state with this name is the optimizer's."""
     return isinstance(name, str) and _OPTIMIZER.match(name) is not None
+
+
+def per_weight_state(name: str) -> tuple[str, str, str] | None:
+    """The name of a moment or a master weight in three parts, of which the middle one is the name of its weight.
+
+    Megatron writes ``optimizer.state.exp_avg.<weight>``, and FSDP ``optimizer.state.<weight>.exp_avg``.
+    """
+    match = (_KIND_LAST.fullmatch(name) or _KIND_FIRST.fullmatch(name)) if is_optimizer_state(name) else None
+    return (match[1], match[2], match[3]) if match else None
 
 
 def without_optimizer(checkpoint: Checkpoint, ledger: Ledger | None = None, reason: str = "") -> Checkpoint:
