@@ -17,6 +17,7 @@ from shardbook.formats.deepspeed.folder import tags_in
 from shardbook.formats.distributed import torch_dist
 from shardbook.formats.distributed.folder import MARKER, RUN_CONFIG, TRAIN_STATE
 from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, unfinished
+from shardbook.formats.fsdp import saves as fsdp
 from shardbook.formats.megatron_lm import BRIDGE_TRACKER, TRACKER
 from shardbook.formats.nemo import detect_sharded
 from shardbook.formats.torchfile.loading import torch_load
@@ -69,12 +70,8 @@ class Trainer:
             yield from (f"{each}/{file}".removeprefix("./") for file in registry.own_files(_inside(save, each)))
 
     def read(self, save: Location) -> Checkpoint:
-        if opened := self.parts(save):
-            return opened[0]
-        raise CheckpointError(
-            f"{save} is a save of {self.name}, whose weights are in per-rank files that Shardbook cannot join. "
-            "Export them with the trainer's own tool first."
-        )
+        """The model. FSDP's per-rank files are not among the `parts`, since it takes long to open them all."""
+        return next(iter(self.parts(save)), None) or registry.read(save)
 
 
 def _inside(save: Location, name: str) -> Location:
@@ -176,6 +173,32 @@ class _Transformers(Trainer):
             card = (save / "README.md").file().head(1 << 16)
             yield from ["README.md"] if b"library_name: peft" in card else []  # peft writes one with every adapter
         yield from super().files(save)
+
+
+class _Accelerate(Trainer):
+    """accelerate's ``save_state`` under FSDP."""
+
+    name = "accelerate"
+    _WEIGHTS = r"pytorch_model_fsdp(_\d+)?(_rank\d+)?\.bin"
+    _STATES = r"(scheduler|sampler|dl_state_dict)(_\d+)?\.bin|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
+    owns = (_WEIGHTS, _OPTIMIZER_FILES, _STATES)
+
+    def detect(self, save: Location) -> Found:
+        is_sharded = _has(save, self._WEIGHTS) or _subfolders(save, _FSDP_MODEL)
+        return WHOLE if is_sharded and registry.identify(save)[0] is fsdp.FORMAT else NONE
+
+    def folders(self, save: Location) -> list[str]:
+        return _subfolders(save, f"{_FSDP_MODEL}|{_FSDP_OPTIMIZER}")
+
+    def parts(self, save: Location) -> list[Checkpoint]:
+        return [registry.read(save), *(registry.read(save / name) for name in _subfolders(save, _FSDP_OPTIMIZER))]
+
+    def lacks(self, save: Location) -> list[str]:
+        needed = {
+            "optimizer": _has(save, _OPTIMIZER_FILES) or _subfolders(save, _FSDP_OPTIMIZER),
+            "random states": _has(save, r"random_states_\d+\.pkl"),  # which are written last
+        }
+        return [what for what, is_there in needed.items() if not is_there]
 
 
 class _DeepSpeed(Trainer):
@@ -322,7 +345,10 @@ class _Loop(Trainer):
 
 
 #: Asked in this order.
-TRAINERS = {each.name: each() for each in (_Transformers, _Verl, _Bridge, _DeepSpeed, _Lightning, _Loop, _Torchtitan)}
+TRAINERS = {
+    each.name: each()
+    for each in (_Transformers, _Verl, _Bridge, _DeepSpeed, _Lightning, _Accelerate, _Loop, _Torchtitan)
+}
 
 
 def _ask_trainers(location: Location) -> tuple[Format | None, Found]:

@@ -9,12 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from shardbook.checkpoint import Checkpoint, Objects, Parallel, Rank
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.formats.rank_files import SAVE_DISTRIBUTED, expert_tp, stated_parallel, writers
-from shardbook.formats.torchfile.state_dicts import is_weight, tensors_and_objects
+from shardbook.formats.torchfile.state_dicts import is_weight, known_to_differ, tensors_and_objects
 from shardbook.models.parallel import (
     LAYER,
     ON_EVERY_RANK,
@@ -25,7 +23,7 @@ from shardbook.models.parallel import (
     renumbered,
     split_rule,
 )
-from shardbook.tensors import LazyTensor, StoredTensor
+from shardbook.tensors import LazyTensor
 
 #: An expert's number: that of its module or, in Transformer Engine's grouped layers, the end of its weight's name.
 _EXPERT = re.compile(r"\b(local_experts(?=\.\d+\.)|experts(?=\.linear_fc))\.(?:linear_fc\d\.(?:weight|bias))?(\d+)\b")
@@ -42,20 +40,6 @@ def merged(checkpoint: Checkpoint) -> Checkpoint:
     objects = Objects(objects.entries | checkpoint.objects.entries)
     problems, details = (*merger.problems, *checkpoint.problems), checkpoint.details | merger.details
     return replace(checkpoint, tensors=tensors, objects=objects, ranks={}, problems=problems, details=details)
-
-
-def _known_to_differ(first: LazyTensor, second: LazyTensor, read: bool = False) -> bool:
-    """Compare by the stored CRCs, which costs nothing. Where there are none, compare the bytes only if `read`."""
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return True
-    if isinstance(first, StoredTensor) and isinstance(second, StoredTensor) and first.strides == second.strides:
-        records = first.record, second.record
-        if all(record.crc is not None and record.length == first.nbytes for record in records):
-            return first.record.crc != second.record.crc
-    pairs = zip(first.blocks(), second.blocks(), strict=True) if read else ()
-    return not all(
-        torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)) for (_, a), (_, b) in pairs
-    )
 
 
 class _Merger:
@@ -155,7 +139,7 @@ class _Merger:
                 if name in last_stage and self._fields.get("mtp_num_layers"):
                     # The prediction layers bring an embedding to that stage, and the logits are computed with that.
                     self.details[copy] = "left out: it is tied, so Megatron neither trained nor used it"
-                elif any(_known_to_differ(held[name][tp][0], held[copy][tp][0]) for tp in held[name]):
+                elif any(known_to_differ(held[name][tp][0], held[copy][tp][0]) for tp in held[name]):
                     self.problems.append(f"{copy} should be a copy of {name}, but differs from it. Both are kept.")
                     continue
                 del held[copy]
@@ -167,7 +151,7 @@ class _Merger:
         rule = split_rule(name, of_first_rank, self._fields)
         known = bool(rule or ON_EVERY_RANK.search(name))
         for copies in parts if rule else [[copy for part in parts for copy in part]]:
-            if any(_known_to_differ(copies[0], copy, read=not known) for copy in copies[1:]):
+            if any(known_to_differ(copies[0], copy, read=not known) for copy in copies[1:]):
                 if not known or any(copy.shape != copies[0].shape for copy in copies):
                     raise CheckpointError(
                         f"The ranks of {self._source} hold different parts of {name!r}, and per-rank files do not "

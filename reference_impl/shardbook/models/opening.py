@@ -3,6 +3,7 @@
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import parsing
 from shardbook.formats import registry
+from shardbook.formats.fsdp.saves import with_config_beside
 from shardbook.gc_pause import without_collections
 from shardbook.models import joining
 from shardbook.models.dialects import trtllm
@@ -19,7 +20,7 @@ def open(path: PathLike) -> Checkpoint:
     Raises:
         CheckpointError: If there is no whole checkpoint at `path`. The message says what is there.
     """
-    return joined(registry.read(registry.find(path)))
+    return with_config_beside(joined(registry.read(registry.find(path))))
 
 
 def joined(checkpoint: Checkpoint) -> Checkpoint:

@@ -17,7 +17,7 @@ from shardbook.storage.location import Location, PathLike, locate
 from shardbook.storage.output import MANIFEST
 from shardbook.storage.tar import as_folder
 
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|q?nemo|gguf|onnx|h5|msgpack|distcp)")
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|q?nemo|gguf|onnx|h5|msgpack|distcp|metadata)")
 _UNREAD = " of other weights or training state, which were not read"
 _MOST_NAMED = 20
 

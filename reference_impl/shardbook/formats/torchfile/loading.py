@@ -1,6 +1,7 @@
 """Read what ``torch.save`` wrote, in its zip form or the older one, without running any of it."""
 
 import io
+import re
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ from shardbook.storage.zip import MAGIC, ZipReader
 from shardbook.tensors import StoredTensor, bytes_of, checked_shape
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_SHARDED_CLASS = re.compile(rb"torch\.distributed\.[\w.]+\n(DTensor|ShardedTensor)\n")
 STORAGE_DTYPES = {
     "DoubleStorage": torch.float64,
     "FloatStorage": torch.float32,
@@ -37,16 +39,24 @@ def is_torch_file(file: File) -> bool:
     return head.startswith(MAGIC) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head)
 
 
-def torch_load(file: File, lazy: bool = False, verify: bool = True) -> Any:
+def may_be_one_ranks(file: File) -> bool:
+    """Whether the file's pickle names a class that `OneRanksPart` stands for. It is searched, and not parsed."""
+    if file.head(len(MAGIC)) != MAGIC or "data.pkl" not in (archive := ZipReader(file)).entries:
+        return False
+    return _SHARDED_CLASS.search(archive.pickle().getbuffer()) is not None
+
+
+def torch_load(file: File, lazy: bool = False, verify: bool = True, of_one_rank: bool = False) -> Any:
     """The saved object, with its tensors on the CPU and foreign objects as placeholders.
 
-    With `lazy`, tensors are `StoredTensor` and their data is not read; tied ones are one object.
+    With `lazy`, tensors are `StoredTensor` and their data is not read; tied ones are one object. A lazy load
+    refuses a `OneRanksPart`, unless the caller knows that the file is `of_one_rank`.
     """
     with parsing(file, "a torch.save file"):
         if not is_torch_file(file):
             file.refuse_lfs_pointer()
             raise ValueError("it does not start like one")
-        return _Loader(file, lazy, verify).load()
+        return _Loader(file, lazy, verify, of_one_rank).load()
 
 
 def dry_run(pickled: bytes, source: object) -> None:
@@ -75,11 +85,20 @@ class Storage:
     memory: torch.Tensor | None
 
 
+@dataclass(eq=False)
+class OneRanksPart:
+    """A ``DTensor`` or a ``ShardedTensor``, as its pickle describes it."""
+
+    kind: str
+    arguments: tuple[Any, ...]
+    state: Any
+
+
 class _Loader:
     """Reads one file, with methods of its own in the place of the functions that PyTorch rebuilds tensors with."""
 
-    def __init__(self, file: File, lazy: bool, verify: bool) -> None:
-        self._file, self._lazy, self._verify = file, lazy, verify
+    def __init__(self, file: File, lazy: bool, verify: bool, of_one_rank: bool) -> None:
+        self._file, self._lazy, self._verify, self._of_one_rank = file, lazy, verify, of_one_rank
         self._zip = ZipReader(file) if file.head(4) == MAGIC else None
         self._storages: dict[str, Storage] = {}
         self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
@@ -180,12 +199,15 @@ class _Loader:
     def _parameter(self, data: Any, requires_grad: bool, *_: Any) -> Any:
         return torch.nn.Parameter(data, requires_grad) if isinstance(data, torch.Tensor) else data
 
-    def _tensor_with_attributes(self, rebuild: Any, kind: Any, args: tuple[Any, ...], _attributes: Any) -> Any:
+    def _tensor_with_attributes(self, rebuild: Any, kind: Any, args: tuple[Any, ...], attributes: Any) -> Any:
         """A subclass with ordinary storage is read as a plain tensor. Any other stays a placeholder."""
         if self._lazy and isinstance(kind, Placeholder) and kind.qualname in ("DTensor", "ShardedTensor"):
+            if self._of_one_rank:
+                return OneRanksPart(kind.qualname, args, attributes)
             raise CheckpointError(
                 f"{self._file} holds {kind.qualname}s, so it has only one rank's part of each, as FSDP saves them. "
-                "Such files cannot be merged. Save with torch.distributed.checkpoint, or gather a full state dict."
+                "To join the ranks' files, put them in one folder under names that differ only in the rank, such as "
+                "model_rank0.pt and model_rank1.pt, and give one of them."
             )
         known = {"_rebuild_tensor_v2": self._tensor_v2, "_rebuild_tensor_v3": self._tensor_v3}
         if isinstance(rebuild, Placeholder) and rebuild.qualname in known:

@@ -10,10 +10,10 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Objects
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
-from shardbook.formats.torchfile.loading import Storage, torch_load
+from shardbook.formats.torchfile.loading import OneRanksPart, Storage, torch_load
 from shardbook.storage.location import Location
 from shardbook.storage.unpickle import Placeholder, levels
-from shardbook.tensors import LazyTensor, Unreadable, checked_shape
+from shardbook.tensors import LazyTensor, StoredTensor, Unreadable, checked_shape
 
 #: The key of ``common`` that keeps the module versions which ``load_state_dict`` consults.
 MODULE_VERSIONS = "state_dict_metadata"
@@ -46,12 +46,12 @@ def _is_tensor(value: Any) -> bool:
     """Whether `value` is a tensor, or the placeholder for one that only PyTorch's own code could rebuild."""
     if isinstance(value, Placeholder):
         return value.made_by == "call" and value.module.startswith("torch.") and value.qualname.startswith("_rebuild")
-    return isinstance(value, LazyTensor)
+    return isinstance(value, LazyTensor | OneRanksPart)
 
 
 def _entry(name: str, value: Any, source: object) -> Any:
     """One value of a state dict. Tensors that we cannot interpret must not pass for a setting or a counter."""
-    if isinstance(value, LazyTensor) or name.endswith("_extra_state"):
+    if isinstance(value, LazyTensor | OneRanksPart) or name.endswith("_extra_state"):
         return value
     if _is_tensor(value):
         return _unreadable(value, f"{name!r} in {source}")
@@ -119,6 +119,22 @@ def tensors_and_objects(entries: Mapping[str, Any]) -> tuple[dict[str, LazyTenso
         if tensor.record is not None and tensor.record.length == tensor.nbytes:
             tensor.record.name = name
     return tensors, Objects(with_small_tensors_read({name: entries[name] for name in entries if name not in tensors}))
+
+
+def known_to_differ(first: LazyTensor, second: LazyTensor, read: bool = False) -> bool:
+    """Compare by the stored CRCs, which costs nothing. Where they do not tell, compare the bytes only if `read`."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return True
+    if isinstance(first, StoredTensor) and isinstance(second, StoredTensor) and first.strides == second.strides:
+        records = first.record, second.record
+        if all(record.crc is not None and record.length == first.nbytes for record in records):
+            return first.record.crc != second.record.crc
+        if first.record.crc is not None and (first.record.crc, first.start) == (second.record.crc, second.start):
+            return False  # the same view of the same bytes, such as a shard and its padding
+    pairs = zip(first.blocks(), second.blocks(), strict=True) if read else ()
+    return not all(
+        torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)) for (_, a), (_, b) in pairs
+    )
 
 
 def module_versions(state: Any) -> dict[str, Any]:
