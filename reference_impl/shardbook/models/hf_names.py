@@ -28,7 +28,7 @@ from shardbook.models.weights import MismatchError, placed_rows, require_names, 
 from shardbook.tensors import LazyTensor, in_memory
 
 #: What torch.compile, activation checkpointing, FSDP and Lightning put into the names of the modules that they wrap.
-_WRAPPERS = re.compile(r"\b_(orig_mod|(checkpoint|fsdp|offload)_wrapped_module|(fpw|forward)_module)\.")
+WRAPPERS = re.compile(r"\b_(orig_mod|(checkpoint|fsdp|offload)_wrapped_module|(fpw|forward)_module)\.")
 _DDP = re.compile(r"\bmodule\.")
 
 
@@ -94,7 +94,7 @@ def copied_by(family: Family, name: str) -> str | None:
 
 def is_wrapped(source: Checkpoint) -> bool:
     """Whether the names include those of a module around the model, so that transformers would not find the weights."""
-    if any(map(_WRAPPERS.search, source.tensors)):
+    if any(map(WRAPPERS.search, source.tensors)):
         return True
     with contextlib.suppress(CheckpointError):
         if family := find_family(source.config):
@@ -114,7 +114,7 @@ def _has_ddp(source: Checkpoint, expected: Iterable[str]) -> bool:
 
 def _unwrapped(source: Checkpoint, has_ddp: bool) -> Checkpoint:
     """Without the names of wrappers, wherever they stand."""
-    names = (_WRAPPERS.sub("", _DDP.sub("", name) if has_ddp else name) for name in source.tensors)
+    names = (WRAPPERS.sub("", _DDP.sub("", name) if has_ddp else name) for name in source.tensors)
     return _with_names(source, names, "a wrapper")
 
 
@@ -131,7 +131,7 @@ def _with_names(source: Checkpoint, names: Iterable[str], removed: str) -> Check
     return replace(source, tensors=tensors)
 
 
-def _the_model(prefixes: list[str]) -> str:
+def the_model(prefixes: list[str]) -> str:
     """Of the prefixes under which the whole model is stored, the one that transformers itself would load."""
     if len(prefixes) == 1:
         return prefixes[0]
@@ -154,7 +154,7 @@ def by_table(source: Checkpoint, family: Family, ledger: Ledger) -> Checkpoint:
     base, _, inner = embedding.partition(".")
     source = _unwrapped(source, _has_ddp(source, (name for row in family.weights for name in row.hf_names)))
     if prefixes := [name.removesuffix(embedding) for name in source.tensors if f".{name}".endswith(f".{embedding}")]:
-        source = _renamed(source, _the_model(prefixes))
+        source = _renamed(source, the_model(prefixes))
     elif prefixes := [name.removesuffix(inner) for name in source.tensors if f".{name}".endswith(f".{inner}")]:
         source = _renamed(source, min(prefixes, key=len), f"{base}.")  # saved from the base model, which has no head
         source = _renamed(source, f"{base}.{head}", head)
@@ -212,7 +212,7 @@ def _best_class(source: Checkpoint) -> tuple[Expected, str] | None:
             best = most, expected, [prefix for prefix in shares if shares[prefix] == most]
     if best is None or (best[0] < 1 and "auto_map" in source.config):  # its own code may use other names
         return None
-    return best[1], _the_model(best[2])
+    return best[1], the_model(best[2])
 
 
 def _by_class(source: Checkpoint, expected: Expected, prefix: str, ledger: Ledger) -> tuple[Checkpoint, Tensors]:

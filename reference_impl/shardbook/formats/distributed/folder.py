@@ -200,11 +200,15 @@ def fill_shared(checkpoint: Checkpoint, output: Output, backend: str, options: W
     else:
         with output.create(COMMON) as sink:
             torch_save(checkpoint.common, sink, options.block_bytes)
+    fill_extras(checkpoint, output)
+    output.write_marker(MARKER, CheckpointingConfig(backend).encode())
+
+
+def fill_extras(checkpoint: Checkpoint, output: Output) -> None:
     if checkpoint.config:
         output.write_bytes(f"{EXTRAS}/config.json", json.dumps(checkpoint.config, indent=2, default=str).encode())
     for name, file in checkpoint.artifacts.items():
         output.copy(f"{EXTRAS}/files/{name}", file)
-    output.write_marker(MARKER, CheckpointingConfig(backend).encode())
 
 
 def backend_format(own: Format, fill: Callable[[Checkpoint, Output, WriteOptions], None]) -> Format:

@@ -22,6 +22,7 @@ from shardbook.formats.distributed.folder import (
     as_common_state,
     backend_format,
     chunk_boxes,
+    fill_extras,
     fill_shared,
     read_config,
     recorded_backend,
@@ -206,24 +207,32 @@ def _unflattened(stored: Mosaic, shape: Shape, key: str) -> Mosaic:
     return _Chunked(shape, stored.dtype, tiles, repr(key))
 
 
-def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
-    """Write `checkpoint` into `output`. Collective."""
-    fill_shared(checkpoint, output, "torch_dist", options)
+def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions, plain: bool = False) -> None:
+    """Write `checkpoint` into `output`. Collective. `plain` DCP has no common state, and no marker but its index."""
+    if not plain:
+        fill_shared(checkpoint, output, "torch_dist", options)
+    elif options.team.leads:
+        fill_extras(checkpoint, output)
     tensors = options.team.share(list(checkpoint.tensors.items()), lambda named: named[1].nbytes)
     pieces = [
         Piece(key, tensor.shape, box, tensor.window(box)) for key, tensor in tensors for box in chunk_boxes(tensor)
     ]
     objects = checkpoint.objects.entries if options.team.leads else {}
-    write_shards(
-        pieces, {key: object_bytes(entry, _is_sharded_name(key)) for key, entry in objects.items()}, output, options
-    )
+    encoded = {key: object_bytes(entry, _is_sharded_name(key)) for key, entry in objects.items()}
+    write_shards(pieces, encoded, output, options, index_is_marker=plain)
 
 
 #: A written item: its key and span and, for a chunk, the tensor's shape and dtype and the chunk's box.
 Written = tuple[str, Span, tuple[Shape, torch.dtype, Box] | None]
 
 
-def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: Output, options: WriteOptions) -> None:
+def write_shards(
+    pieces: Iterable[Piece],
+    objects: Mapping[str, bytes],
+    output: Output,
+    options: WriteOptions,
+    index_is_marker: bool = False,
+) -> None:
     """Append this rank's chunks to its data files, and then have rank 0 write where every chunk is. Collective."""
 
     def size(job: Piece | tuple[str, bytes]) -> int:
@@ -249,7 +258,7 @@ def write_shards(pieces: Iterable[Piece], objects: Mapping[str, bytes], output: 
     files = in_threads(jobs, list(map(size, jobs)), options.thread_count, write_file)
     index = options.team.plan([item for file in files for item in file], build_index)
     if index is not None:
-        output.write_bytes(INDEX, index)
+        (output.write_marker if index_is_marker else output.write_bytes)(INDEX, index)
 
 
 def _in_boxes(pieces: Iterable[Piece]) -> Iterator[Piece]:

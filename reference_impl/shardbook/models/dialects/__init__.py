@@ -7,7 +7,7 @@ decoded model. Where they need not, `carry` keeps them, so a model that has no t
 from typing import Protocol
 
 from shardbook.checkpoint import Checkpoint, Dialect
-from shardbook.models.dialects import hf, lightning, megatron, nemo, trainer
+from shardbook.models.dialects import hf, lightning, megatron, nemo, torchtitan, trainer
 from shardbook.models.keys import is_gpt
 from shardbook.models.model import Model, Request
 
@@ -27,6 +27,7 @@ ENCODERS: dict[Dialect | None, Encoder] = {
     Dialect.MEGATRON_LM: trainer,
     Dialect.NEMO: nemo,
     Dialect.LIGHTNING: lightning,
+    Dialect.TORCHTITAN: torchtitan,
 }
 
 

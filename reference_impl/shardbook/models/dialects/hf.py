@@ -6,7 +6,7 @@ from typing import Any
 
 from shardbook.checkpoint import Checkpoint, Dialect, Objects
 from shardbook.errors import CheckpointError
-from shardbook.models import hf_names, keys, quantized, tokenizer, vocabulary
+from shardbook.models import hf_names, keys, quantized, tokenizer, torchtitan_names, vocabulary
 from shardbook.models.hf_config import (
     choose_family,
     dtype_fields,
@@ -23,11 +23,12 @@ from shardbook.models.settings import ZERO_CENTRED
 from shardbook.models.weights import to_hf, to_megatron
 
 NOUN = "a Hugging Face folder"
+_OF_TRANSFORMERS = (Dialect.HF, Dialect.TRANSFORMERS)
 
 
 def has_hf_names(source: Checkpoint, request: Request) -> bool:
     """Whether to read the names as Hugging Face's. ``--config`` says so, except of a checkpoint for resuming from."""
-    is_claimed = source.dialect is Dialect.HF or (request.config and source.dialect is not Dialect.MODULE)
+    is_claimed = source.dialect in _OF_TRANSFORMERS or (request.config and source.dialect is not Dialect.MODULE)
     return bool(is_claimed) and not keys.is_gpt(source.tensors)
 
 
@@ -117,15 +118,16 @@ def _folder(checkpoint: Checkpoint, request: Request) -> Checkpoint:
 
 
 def _with_config(source: Checkpoint, request: Request) -> Checkpoint:
-    """`source` with the config.json and the tokenizer files that it has or is given."""
+    """`source` with the config.json and the tokenizer files that it has or is given, and no torchtitan names."""
     ledger, is_folder = request.ledger, source.dialect is Dialect.HF
     config: dict[str, Any] = request.base_config(source) or (source.config if is_folder else {})
     if not config:
         raise CheckpointError(
             f"{source.location} is not a Megatron GPT, and has no Hugging Face config. If its weights have "
-            "Hugging Face's names, give the config.json with --config. Otherwise convert --to safetensors."
+            "Hugging Face's names or torchtitan's, give the config.json with --config. "
+            "Otherwise convert --to safetensors."
         )
-    artifacts = dict(source.artifacts) if is_folder else {}
+    artifacts = dict(source.artifacts) if source.dialect in _OF_TRANSFORMERS else {}
     if request.tokenizer is not None or not artifacts:
         own = tokenizer.files_of(source, None, Ledger())
         artifacts = {name: file for name, file in artifacts.items() if name not in own}
@@ -136,4 +138,4 @@ def _with_config(source: Checkpoint, request: Request) -> Checkpoint:
         floats = [each for each in source.tensors.values() if each.dtype.is_floating_point]
         if floats and (request.config or not is_folder):
             config = ledger.update(config, dtype_fields(config, max(floats, key=lambda each: each.numel).dtype))
-    return replace(source, config=config, artifacts=artifacts)
+    return torchtitan_names.as_hf(replace(source, config=config, artifacts=artifacts), ledger)
