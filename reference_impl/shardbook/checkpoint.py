@@ -48,6 +48,10 @@ class Dialect(enum.Enum):
     """Whose conventions the names and the config follow, as far as the container tells."""
 
     HF = "Hugging Face"
+    #: The state dict of a transformers model as a trainer held it: perhaps wrapped, and not checked against its config.
+    TRANSFORMERS = "a transformers model in training"
+    #: Only a target has this one. As a source, torchtitan's names are recognised in any container.
+    TORCHTITAN = "torchtitan"
     MEGATRON = "Megatron Core"
     #: Only a target has this one: Megatron Core's names, with what a trainer needs around them.
     MEGATRON_LM = "Megatron-LM's trainer"

@@ -165,7 +165,7 @@ class Destination:
         occupants = [
             _Occupant(format.name, format.marker, found == WHOLE, files)
             for format, found in candidates(folder, self._formats)
-            if (files := format.files(folder, replaced_by=new))
+            if format.is_replaceable and (files := format.files(folder, replaced_by=new))
         ]
         if not any(MANIFEST in each.files for each in occupants) and (listed := manifest_files(folder)):
             occupants.append(_Occupant("shardbook", self._marker, False, listed))

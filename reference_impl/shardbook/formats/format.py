@@ -89,6 +89,8 @@ class Format(NamedTuple):
     suffix: str = ""
     #: Whether it is made for inference, so that no trainer resumes from it.
     is_export: bool = False
+    #: Whether an overwrite of its folder removes it. If not, the new checkpoint is written beside it.
+    is_replaceable: bool = True
 
     def find(self, location: Location) -> Found:
         """What this format makes of `location`."""

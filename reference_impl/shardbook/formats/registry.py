@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardbook.checkpoint import Checkpoint
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing, some
 from shardbook.formats import hf, megatron_lm, nemo, nemo2, qnemo, safetensors
 from shardbook.formats.deepspeed import zero
 from shardbook.formats.destination import Destination
-from shardbook.formats.distributed import torch_dist, zarr
+from shardbook.formats.distributed import torch_dist, torchtitan, zarr
 from shardbook.formats.format import NONE, Format, Found, State, candidates, part_of
+from shardbook.formats.fsdp import saves as fsdp
 from shardbook.formats.lightning import ckpt
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.local import LocalLocation
@@ -18,7 +19,8 @@ from shardbook.storage.reading import settled, unchanged
 
 #: Asked in this order: containers before their contents.
 FORMATS = tuple(
-    module.FORMAT for module in (zero, qnemo, nemo, nemo2, megatron_lm, zarr, torch_dist, hf, safetensors, ckpt)
+    module.FORMAT
+    for module in (zero, qnemo, nemo, nemo2, megatron_lm, zarr, torch_dist, torchtitan, hf, safetensors, fsdp, ckpt)
 )
 
 #: Formats whose writer needs a checkpoint that only `shardbook quantize` can make.
@@ -38,6 +40,8 @@ def format_of(checkpoint: Checkpoint) -> Format:
 
 def target_like(checkpoint: Checkpoint) -> Format:
     """The writable format that is nearest to the checkpoint's own. For one save of a run, that is not a whole run."""
+    if checkpoint.dialect is Dialect.TRANSFORMERS:
+        return hf.FORMAT
     own = None if checkpoint.format == megatron_lm.FORMAT.name else targets().get(checkpoint.format)
     return own or targets().get(checkpoint.backend or "", torch_dist.FORMAT)
 

@@ -14,7 +14,7 @@ from shardbook.checkpoint import Arrangement, Checkpoint, Parallel, Rank
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.torchfile.state_dicts import is_weight
 from shardbook.models.keys import count_layers, respelled
-from shardbook.models.optimizer import PER_WEIGHT_STATE
+from shardbook.models.optimizer import per_weight_state
 from shardbook.models.parts import usual_part
 from shardbook.models.record import is_gated
 from shardbook.models.settings import Settings, with_one_width
@@ -57,8 +57,8 @@ class Split(NamedTuple):
 
 def split_rule(name: str, entries: Mapping[str, Any], fields: Mapping[str, Any]) -> Split | None:
     """How ranks split the weight or moment `name` of a state dict, or None if each has all of it."""
-    moment = PER_WEIGHT_STATE.fullmatch(name)
-    key = _NUMBERS.sub("0", respelled(moment[2] if moment else name))
+    moment = per_weight_state(name)
+    key = _NUMBERS.sub("0", respelled(moment[1] if moment else name))
     if key.endswith(("linear_q_down_proj.weight", "linear_kv_down_proj.weight")):
         return Split(0) if _is_part_of_latent(name, entries, fields) else None
     for row in (row for family in all_families() for row in family.weights):

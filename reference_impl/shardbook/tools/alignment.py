@@ -18,7 +18,7 @@ from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
 from shardbook.models.known_settings import HARMLESS_IN_HF, changes_in
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request, carried_config, with_gains_shifted
-from shardbook.models.optimizer import PER_WEIGHT_STATE, is_optimizer_state, without_optimizer
+from shardbook.models.optimizer import is_optimizer_state, per_weight_state, without_optimizer
 from shardbook.models.quantized import quantized_names
 from shardbook.models.record import record_of
 from shardbook.models.settings import ZERO_CENTRED, Settings, differences, with_one_width, with_yarn_in_full
@@ -59,15 +59,16 @@ def _are_alike(a: Checkpoint, b: Checkpoint) -> bool:
 
 def _by_layer(checkpoint: Checkpoint) -> Checkpoint:
     """With no wrapper's prefix, and a name for each layer of each weight and moment."""
-    groups: dict[str, Tensors] = {"": weights_of(checkpoint)}
+    groups: dict[tuple[str, str], Tensors] = {("", ""): weights_of(checkpoint)}
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
-        if state := PER_WEIGHT_STATE.fullmatch(name):
-            groups.setdefault(state[1], {})[state[2]] = tensor
-        elif name not in groups[""]:
+        if state := per_weight_state(name):
+            groups.setdefault((state[0], state[2]), {})[state[1]] = tensor
+        elif name not in groups["", ""]:
             tensors[name] = tensor
     with contextlib.suppress(CheckpointError):  # names that only look like Megatron's stay as they are
-        tensors |= {kind + name: each for kind in groups for name, each in keys.unstacked(groups[kind]).items()}
+        for (before, after), group in groups.items():
+            tensors |= {before + name + after: each for name, each in keys.unstacked(group).items()}
         return replace(checkpoint, tensors=tensors)
     return checkpoint
 

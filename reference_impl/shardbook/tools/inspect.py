@@ -19,7 +19,7 @@ from shardbook.errors import CheckpointError, describe_os_error, printable, some
 from shardbook.geometry import Box, Shape
 from shardbook.models import opening
 from shardbook.models.dialects import trainer
-from shardbook.models.optimizer import PER_WEIGHT_STATE, OptimizerFormat, is_optimizer_state, optimizer_format
+from shardbook.models.optimizer import OptimizerFormat, is_optimizer_state, optimizer_format, per_weight_state
 from shardbook.models.recipes import flags_in_words
 from shardbook.models.summary import ModelSummary, summary_of
 from shardbook.models.tables import FamilyFile, tables_in
@@ -118,8 +118,8 @@ class Inspection:
         """Weights, then optimizer state. Unless tensors were picked, each kind of per-weight state takes one row."""
         kinds: dict[tuple[str, str], list[TensorSummary]] = {}
         for each in self.tensors:
-            state = PER_WEIGHT_STATE.fullmatch(each.name) if self.pattern is None else None
-            kinds.setdefault((f"{state[1]}*" if state else each.name, each.dtype), []).append(each)
+            state = per_weight_state(each.name) if self.pattern is None else None
+            kinds.setdefault((f"{state[0]}*{state[2]}" if state else each.name, each.dtype), []).append(each)
         rows = _folded({group[0].name: _row(group[0]) for group in kinds.values() if len(group) == 1})
         for (name, dtype), group in kinds.items():
             if len(group) > 1:

@@ -7,6 +7,7 @@ from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
 from shardbook.formats import registry
 from shardbook.formats.format import WHOLE
+from shardbook.formats.fsdp import saves as fsdp
 from shardbook.formats.trainers import identify_save
 from shardbook.models import opening
 from shardbook.storage.location import Location
@@ -39,7 +40,8 @@ def _reason_to_skip(run: Run, entry: RunEntry) -> str | None:
 def weights_in(save: Location, step: int) -> Checkpoint:
     """The model in one of a run's saves, which may be one of several checkpoints in its folder."""
     format, _ = identify_save(save)
-    is_inside = format is not None and registry.identify(save)[1] != WHOLE
+    own, found = registry.identify(save)
+    is_inside = format is not None and (found != WHOLE or own is fsdp.FORMAT)  # verl may have gathered the model too
     checkpoint = opening.joined(registry.read(save, [format])) if format and is_inside else opening.open(save)
     return checkpoint if step_of(checkpoint) is not None else replace(checkpoint, step=step)
 

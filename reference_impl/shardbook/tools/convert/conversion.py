@@ -107,7 +107,7 @@ def convert(
         src: Anything that :func:`shardbook.open` opens.
         dst: The output. With none, it goes under :func:`shardbook.default_checkpoint_dir`, where a finished
             conversion of the same source and options is reused.
-        to: ``megatron_lm``, ``torch_dist``, ``zarr``, ``nemo``, ``ckpt``, ``hf`` or ``safetensors``.
+        to: ``megatron_lm``, ``torch_dist``, ``zarr``, ``torchtitan``, ``nemo``, ``ckpt``, ``hf`` or ``safetensors``.
         tp: The tensor-parallel size. With this or ``pp``, a .nemo gets a file for each rank, and in a distributed
             checkpoint the optimizer state is rewritten so that any layout loads it.
         pp: The pipeline-parallel size.
