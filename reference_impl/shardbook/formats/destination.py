@@ -165,7 +165,7 @@ class Destination:
         is_adapter = any(each.marker == self._marker and each.dialect is Dialect.PEFT for each in self._formats)
         occupants = []
         for format, found in candidates(folder, self._formats):
-            files = format.files(folder, replaced_by=new)
+            files = format.files(folder, replaced_by=new) if format.is_replaceable else []
             # A model and an adapter may share a folder, and neither is a new version of the other.
             if files and (format.dialect is Dialect.PEFT) == is_adapter:
                 occupants.append(_Occupant(format.name, format.marker, found == WHOLE, files))

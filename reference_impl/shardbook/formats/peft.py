@@ -48,7 +48,7 @@ def read(location: Location) -> Checkpoint:
     )
 
 
-def with_config_beside(checkpoint: Checkpoint) -> Checkpoint:
+def with_adapter_config(checkpoint: Checkpoint) -> Checkpoint:
     """An adapter's weights file opens as bare tensors. This gives it the config that lies beside it."""
     file = checkpoint.location
     if checkpoint.config or file is None or file.name not in _WEIGHTS or detect(file.parent) != WHOLE:

@@ -3,6 +3,7 @@
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import parsing
 from shardbook.formats import registry
+from shardbook.formats.fsdp.saves import with_config_beside
 from shardbook.gc_pause import without_collections
 from shardbook.models import editing, joining
 from shardbook.models.dialects import trtllm
@@ -21,7 +22,7 @@ def open(path: PathLike | Checkpoint) -> Checkpoint:
     """
     if isinstance(path, Checkpoint):
         return editing.taken_back(path)
-    return editing.for_editing(joined(registry.read(registry.find(path))))
+    return editing.for_editing(with_config_beside(joined(registry.read(registry.find(path)))))
 
 
 def place(given: PathLike | Checkpoint) -> PathLike:

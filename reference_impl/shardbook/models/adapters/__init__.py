@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardbook.checkpoint import Checkpoint, Dialect, Objects
 from shardbook.errors import CheckpointError, some
-from shardbook.formats.peft import with_config_beside
+from shardbook.formats.peft import with_adapter_config
 from shardbook.models import keys, tokenizer
 from shardbook.models.adapters import megatron, peft
 from shardbook.models.adapters.lora import Lora
@@ -19,7 +19,7 @@ _NOUN = "a peft adapter"
 def is_adapter(checkpoint: Checkpoint) -> bool:
     """Whether the checkpoint is an adapter of any kind, saved without the model that it adapts."""
     is_megatron = any(map(megatron.ADAPTER.search, checkpoint.tensors)) and not keys.is_gpt(checkpoint.tensors)
-    return is_megatron or "peft_type" in with_config_beside(checkpoint).config
+    return is_megatron or "peft_type" in with_adapter_config(checkpoint).config
 
 
 def decode(checkpoint: Checkpoint, ledger: Ledger) -> Lora:
@@ -29,14 +29,14 @@ def decode(checkpoint: Checkpoint, ledger: Ledger) -> Lora:
             f"{checkpoint.location} is not an adapter of peft, Megatron-Bridge or NeMo."
             + " If one lies beside this model, give its adapter_model.safetensors." * (checkpoint.format == "hf")
         )
-    checkpoint = without_optimizer(with_config_beside(checkpoint))
+    checkpoint = without_optimizer(with_adapter_config(checkpoint))
     return peft.decode(checkpoint, ledger) if "peft_type" in checkpoint.config else megatron.decode(checkpoint)
 
 
 def as_peft(source: Checkpoint, request: Request) -> Checkpoint:
     """An adapter under peft's names and with its config. One that already has them is kept as it is."""
     ledger = request.ledger
-    source = weights_only(with_config_beside(source), _NOUN, ledger, keep_extra_state=False)
+    source = weights_only(with_adapter_config(source), _NOUN, ledger, keep_extra_state=False)
     if "peft_type" not in source.config:
         lora = megatron.under_hf_names(decode(source, ledger), *megatron.model_of(source, request))
         tensors, config = peft.encode(lora)
@@ -54,7 +54,7 @@ def meaning_of(checkpoint: Checkpoint) -> dict[str, object]:
         scales = [each.scale for each in decode(checkpoint, Ledger()).updates.values()]
         if len(set(scales)) == 1:
             return {"scale": scales[0]}
-    config = with_config_beside(checkpoint).config
+    config = with_adapter_config(checkpoint).config
     return peft.essential(config) if "peft_type" in config else megatron.settings_of(checkpoint)
 
 

@@ -9,7 +9,7 @@ import torch
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.format import Format, Holds
-from shardbook.formats.peft import with_config_beside
+from shardbook.formats.peft import with_adapter_config
 from shardbook.geometry import Box
 from shardbook.models import adapters, keys, quantized, tokenizer
 from shardbook.models.adapters.lora import Lora, wide
@@ -53,7 +53,7 @@ def merged(base: Checkpoint, adapter: Checkpoint, target: Format, request: Reque
 
 def _with_tokenizer_of(adapter: Checkpoint, target: Format, request: Request) -> Request:
     """Use the tokenizer that a peft adapter was saved with, since its run may have added tokens or a chat template."""
-    adapter = with_config_beside(adapter)
+    adapter = with_adapter_config(adapter)
     has_one = "peft_type" in adapter.config and tokenizer.has_vocabulary(adapter.artifacts)
     if not (has_one and adapter.location and request.tokenizer is None and Holds.FILES in target.holds):
         return request
