@@ -18,7 +18,8 @@ from shardbook.formats.torchfile.state_dicts import flatten
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import File, Location, locate
 from shardbook.storage.output import MANIFEST, Manifest, Output
-from shardbook.tensors import LazyTensor, records_of
+from shardbook.storage.sink import Digest
+from shardbook.tensors import LazyTensor
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 #: In a folder that has this file, transformers looks for an adapter's weights too.
@@ -179,14 +180,11 @@ def _shards(tensors: Mapping[str, LazyTensor], limit: int) -> dict[str, dict[str
     return {f"model-{number:05}-of-{len(groups):05}.safetensors": each for number, each in enumerate(groups, 1)}
 
 
-def _read_back(file: File, written: Mapping[str, LazyTensor]) -> None:
-    """Check that a shard holds what went into it, by the CRCs that were taken on the way in."""
-    found, _ = read_tensors(file)
-    described = [{name: (each.shape, each.dtype) for name, each in side.items()} for side in (found, written)]
-    if described[0] != described[1]:
-        raise CheckpointError(f"{file} does not read back as it was written. Check the disk.")
-    for record in records_of(found.values()):
-        record.finish()
+def _read_back(file: File, written: Digest) -> None:
+    """Check that a shard holds what went into it, by the CRC that was taken on the way in."""
+    found = Digest.joined(map(Digest.of, file.windows()))
+    if found != written:
+        raise CheckpointError(f"{file} is corrupt: it does not read back as it was written. Check the disk.")
 
 
 def write(checkpoint: Checkpoint, destination: Destination, options: WriteOptions) -> None:
@@ -208,7 +206,7 @@ def write_folder(
         for name in options.team.share(list(shards), sizes.__getitem__):
             with output.create(name, sizes[name]) as sink:
                 write_tensors(sink, shards[name], options)
-            _read_back((output.location / name).file(), shards[name])
+            _read_back((output.location / name).file(), output.written[name])
         if not options.team.leads:
             return
         if len(shards) > 1:

@@ -3,6 +3,7 @@
 Tables use Megatron Core's names, with no prefix, and with a number for each layer and expert.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -59,6 +60,7 @@ _LAYER_NUMBER, _EXPERT_NUMBER = r"(?<=^decoder\.layers\.)", r"(?<=\.local_expert
 _MOST_SLICES = 1_000_000
 
 
+@functools.lru_cache(1 << 12)  # a stacked key is asked for once for each layer and expert
 def respelled(name: str) -> str:
     """The tables' spelling of a key. A prefix that a framework put in front, such as ``model.module.``, is removed."""
     name = _PREFIX.sub("", name)
@@ -106,8 +108,12 @@ def same_values(first: LazyTensor, second: LazyTensor) -> bool:
 
 
 def _numbered(name: str, index: Iterable[int]) -> str:
-    numbers = iter(index)
-    return _STACKED.sub(lambda _: f"{next(numbers)}.", name)
+    return _template(name).format(*index)
+
+
+@functools.lru_cache(1 << 12)
+def _template(name: str) -> str:
+    return _STACKED.sub("{}.", name.replace("{", "{{").replace("}", "}}"))
 
 
 def slices(stored: str, tensor: LazyTensor) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -125,9 +131,7 @@ def unstacked(tensors: Mapping[str, LazyTensor]) -> Tensors:
     origins: dict[str, str] = {}
     for stored, tensor in tensors.items():
         for key, index in slices(stored, tensor):
-            part = tensor
-            for number in index:
-                part = part.select(0, number)
+            part = tensor.at(index)
             # `stacked` writes a norm under two names. Anything else that comes twice is ambiguous.
             if key in weights and not ("norm" in key and same_values(weights[key], part)):
                 raise CheckpointError(f"Both {origins[key]} and {stored} hold {key}, so it is not clear which to use.")

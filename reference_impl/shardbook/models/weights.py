@@ -83,13 +83,14 @@ def to_megatron(family: Family, settings: Settings, tensors: Mapping[str, LazyTe
     wanted = [name for each in rows for name in each.hf]
     tensors = _sliced(tensors, wanted, settings["num_moe_experts"])
     require_names(family.name, wanted, tensors)
-    weights = {}
+    weights, shapes = {}, dict[int, list[Shape]]()  # by row, since one row may serve thousands of experts
     for row, name, hf_names in rows:
         parts = [tensors[each] for each in hf_names]
-        if shape := row.part.shape_for(settings):
-            expected = row.unfuse(zeros(shape, parts[0].dtype), settings)
-            for hf_name, part, model in zip(hf_names, parts, expected, strict=True):
-                _require_values(hf_name, part, model.shape)
+        if id(row) not in shapes:
+            fused = row.part.shape_for(settings)
+            shapes[id(row)] = [each.shape for each in row.unfuse(zeros(fused, parts[0].dtype), settings)] if fused else []
+        for hf_name, part, shape in zip(hf_names, parts, shapes[id(row)], strict=False):
+            _require_values(hf_name, part, shape)
         if len({part.dtype for part in parts}) > 1:
             raise CheckpointError(
                 f"{some(hf_names)} differ in dtype, so they cannot be fused. Choose one with --dtype."

@@ -66,6 +66,11 @@ class File(ABC):
         for offset in range(0, self.size, block_bytes):
             yield self.read_bytes(offset, min(block_bytes, self.size - offset))
 
+    def windows(self, length: int = 8 << 20) -> Iterator[memoryview]:
+        """The whole file, a `window` at a time."""
+        for offset in range(0, self.size, length):
+            yield self.window(offset, min(length, self.size - offset))
+
     def head(self, length: int) -> bytes:
         """Up to `length` bytes from the start."""
         return self.read_bytes(0, min(length, self.size))

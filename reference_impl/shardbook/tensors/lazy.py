@@ -82,6 +82,9 @@ class LazyTensor(ABC):
     def blocks(self, block_bytes: int = BLOCK_BYTES) -> Iterator[tuple[Box, torch.Tensor]]:
         """Stream the tensor in row-major order. Each block reuses the memory of the one before."""
         elements = max(1, block_bytes // self.dtype.itemsize)
+        if 0 < self.numel <= elements:
+            yield (box := Box.whole(self.shape)), self.read_box(box)
+            return
         buffer = torch.empty(min(elements, self.numel), dtype=self.dtype, device="cpu")
         for box in Box.whole(self.shape).blocks(elements):
             block = buffer[: box.numel].view(box.shape)
@@ -132,6 +135,11 @@ class LazyTensor(ABC):
 
     def select(self, axis: int, index: int) -> "LazyTensor":
         return self.narrow(axis, index, 1).permute(*(a for a in range(self.ndim) if a != axis % self.ndim))
+
+    def at(self, index: Shape) -> "LazyTensor":
+        """The part at these places, which must exist, on the first axes."""
+        inner = range(len(index), self.ndim)
+        return _View(self, self.shape[len(index) :], inner, (*index, *(0 for _ in inner))) if index else self
 
     def unsqueeze(self, axis: int) -> "LazyTensor":
         axis = range(self.ndim + 1)[axis]
@@ -219,6 +227,13 @@ class _View(LazyTensor):
     def __init__(self, source: LazyTensor, shape: Shape, axes: Iterable[int | None], origin: Shape) -> None:
         self.sources, self.shape, self.dtype = [source], shape, source.dtype
         self._axes, self._origin = tuple(axes), origin
+        if type(source) is _View:  # a view of a view is one view, so a read takes one step
+            start = list(source._origin)
+            for axis, offset in zip(source._axes, origin, strict=True):
+                if axis is not None:
+                    start[axis] += offset
+            self._axes = tuple(None if axis is None else source._axes[axis] for axis in self._axes)
+            self.sources, self._origin = source.sources, tuple(start)
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         offset, shape, strides = list(self._origin), [1] * len(self._origin), [1] * len(self._origin)

@@ -184,7 +184,13 @@ def object_bytes(entry: Any, in_list: bool) -> bytes:
     value = entry.load() if isinstance(entry, SavedObject) else entry
     if isinstance(entry, SavedObject) and entry.in_list == in_list:
         return entry.file.read_bytes()
-    return torch_bytes([value] if in_list else value)
+    return _saved_none(in_list) if value is None else torch_bytes([value] if in_list else value)
+
+
+@functools.cache
+def _saved_none(in_list: bool) -> bytes:
+    """Megatron wants an extra state for each linear layer of each expert, and in a converted model all are None."""
+    return torch_bytes([None] if in_list else None)
 
 
 def write_archive(sink: Sink, tensor: AnyTensor, shape: Shape, block_bytes: int, progress: Advance | None) -> None:

@@ -12,6 +12,7 @@ from shardbook.errors import CheckpointError, printable, some, warn
 from shardbook.formats import registry
 from shardbook.formats.format import Format, Holds
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
+from shardbook.gc_pause import without_collections
 from shardbook.models import editing, opening
 from shardbook.models.dialects import trainer
 from shardbook.models.ledger import FILES, Ledger
@@ -138,7 +139,7 @@ def convert(
         CheckpointError: If the source is damaged, or the target cannot express it.
     """
     team, ledger = (team or Team()).for_long_jobs(), Ledger()
-    with team.together(), tables_in(family):
+    with team.together(), tables_in(family), without_collections():
         target = target_named(to, tp=tp, pp=pp, ep=ep, max_shard_size=max_shard_size, tokenizer=tokenizer)
         if tp is not None or pp is not None:
             tp, pp = tp or 1, pp or 1
