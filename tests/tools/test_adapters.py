@@ -1,5 +1,6 @@
 """LoRA, against what peft, Megatron-Bridge and NeMo computed with the adapters that they saved."""
 
+import contextlib
 import json
 import shutil
 
@@ -57,6 +58,7 @@ def test_a_merged_model_gives_the_adapters_logits(folder, tmp_path):
 def test_a_merged_model_is_within_one_rounding_step_of_pefts(folder, tmp_path):
     merge(folder / "base", adapter_of(folder), tmp_path / "out")
     found, expected = tensors_of(tmp_path / "out"), load_file(folder / "expected.safetensors")
+    found = {name.replace("embed_out", "lm_head"): each for name, each in found.items()}  # as transformers holds it
     assert expected.keys() - found.keys() <= {"lm_head.weight"}
     for name, ours in found.items():
         # In float32 the sum itself is rounded, at the size of its terms, which are about 1.
@@ -77,7 +79,14 @@ def test_the_sum_is_rounded_once(tmp_path):
     """Rounded first, the update would be half a step of bfloat16, and the tie would go back to 1."""
     save_file({"x.weight": torch.ones(1, 1).bfloat16()}, tmp_path / "base.safetensors")
     factors = {"x.lora_A.weight": torch.ones(1, 1), "x.lora_B.weight": torch.full((1, 1), 2**-8 + 2**-20)}
-    adapter = changed(PLAIN, tmp_path, lambda stored: stored.clear() or stored.update(factors), r=1, lora_alpha=1)
+    adapter = changed(
+        PLAIN,
+        tmp_path,
+        lambda stored: stored.clear() or stored.update(factors),
+        r=1,
+        lora_alpha=1,
+        target_modules=["x"],
+    )
     merge(tmp_path / "base.safetensors", adapter, tmp_path / "out", to="safetensors")
     assert tensors_of(tmp_path / "out")["x.weight"].item() == 1 + 2**-7
 
@@ -127,6 +136,7 @@ def test_nemo_2_states_the_scale_in_its_model_file(tmp_path):
         ({"peft_type": "IA3"}, {}, "of the type 'IA3'"),
         ({"init_lora_weights": "pissa"}, {}, "may have changed the base"),
         ({"target_parameters": ["experts.down_proj"]}, {}, "fused experts"),
+        ({"target_modules": ["q_proj"]}, {}, "model.layers.0.mlp.down_proj.*does not target"),
         ({"r": 4}, {}, "the rank 4, but it has 2"),
         ({"lora_alpha": "16"}, {}, "expected a number for lora_alpha, found '16'"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
@@ -190,11 +200,30 @@ def test_an_adapter_beside_its_base(tmp_path):
 def test_a_model_and_an_adapter_never_replace_one_another(tmp_path):
     for there, other, to in [(PLAIN / "base", adapter_of(PLAIN), "peft"), (adapter_of(PLAIN), PLAIN / "base", "hf")]:
         folder = shutil.copytree(there, tmp_path / to)
-        shardbook.convert(other, folder, to=to, overwrite=True)
+        with pytest.warns(CheckpointWarning, match="will apply") if to == "hf" else contextlib.nullcontext():
+            shardbook.convert(other, folder, to=to, overwrite=True)
         assert all((folder / name).read_bytes() == (there / name).read_bytes() for name in names_below(there))
         shardbook.convert(there, ours := tmp_path / f"ours-{to}", to=shardbook.open(there).format)
         with pytest.raises(CheckpointError, match="is left alone"):
             shardbook.convert(other, ours, to=to, overwrite=True)
+
+
+def test_a_merged_model_is_not_put_where_transformers_would_add_the_adapter_again(tmp_path):
+    with pytest.raises(CheckpointError, match="holds an adapter"):
+        merge(PLAIN / "base", adapter_of(PLAIN), changed(PLAIN, tmp_path), overwrite=True)
+
+
+def test_a_square_weight_of_an_unknown_layer_is_refused(tmp_path):
+    folder = case("adapters", "peft_gpt2")
+    with pytest.raises(CheckpointError, match="attn.c_proj.weight is square"):
+        merge(folder / "base/model.safetensors", adapter_of(folder), tmp_path / "out", to="safetensors")
+
+
+def test_a_torchtitan_base(tmp_path):
+    folder = case("adapters", "peft_ranks")
+    shardbook.convert(folder / "base", tmp_path / "base", to="torchtitan")
+    merge(tmp_path / "base", adapter_of(folder), tmp_path / "out")
+    assert_logits(tmp_path / "out", folder)
 
 
 def test_the_adapters_tokenizer_replaces_the_bases(tmp_path):
@@ -220,6 +249,7 @@ def test_inspect_says_what_an_adapter_is():
 
 
 def test_diff_sees_the_scale_and_not_the_order_of_targets(tmp_path):
+    assert not shardbook.diff(adapter_of(PLAIN), changed(PLAIN, tmp_path, target_modules=["q_proj"])).equal
     targets = shardbook.open(adapter_of(PLAIN)).config["target_modules"][::-1]
     assert shardbook.diff(adapter_of(PLAIN), changed(PLAIN, tmp_path / "a", target_modules=targets)).equal
     assert shardbook.diff(adapter_of(PLAIN), changed(PLAIN, tmp_path / "b", lora_alpha=4)).config == {

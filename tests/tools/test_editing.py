@@ -16,7 +16,7 @@ from shardbook import CheckpointError
 from shardbook.cli.main import main
 from shardbook.errors import CheckpointWarning
 from shardbook.tensors import concatenate
-from tiny_models import load_model, save_model
+from tiny_models import edit_config, load_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
 IDS = torch.arange(3, 15)[None]
@@ -152,6 +152,26 @@ def test_both_of_a_run_folders_records_follow_an_edit(tmp_path, name, twice):
     assert yaml.safe_load(found.artifacts["run_config.yaml"].read_bytes())["model"]["num_layers"] == 1
     assert found.common["args"].num_layers == 1
     assert {each.partition("/")[2] for each in found.objects if ".layers." in each} <= {"shard_0_1"}
+
+
+def test_a_change_that_something_else_would_overrule_is_refused(llama, tmp_path):
+    shardbook.convert(llama, tmp_path / "run", to="megatron_lm")
+    opened = shardbook.open(tmp_path / "run")
+    with pytest.raises(CheckpointError, match=r'max_position_embeddings in common\["args"\]'):
+        shardbook.convert(opened.edit(config=opened.config | {"max_position_embeddings": 9}), tmp_path / "a", to="hf")
+    edit_config(source := copy(llama, tmp_path), rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    opened = shardbook.open(source)
+    with pytest.raises(CheckpointError, match="rope_theta in rope_parameters"):
+        shardbook.convert(opened.edit(config=opened.config | {"rope_theta": 5e5}), tmp_path / "b", to="hf")
+
+
+def test_a_rename_that_the_target_undoes_is_reported(llama, tmp_path):
+    assert "changed again" in str(shardbook.convert(llama, tmp_path / "out", to="hf", rename="model.=backbone."))
+
+
+def test_a_step_counter_under_state_is_not_an_optimizers(tmp_path):
+    torch.save({"state": {"model": {"w": torch.ones(2)}, "meta": {"step": torch.tensor(3)}}}, tmp_path / "in.pt")
+    assert shardbook.convert(tmp_path / "in.pt", tmp_path / "out", to="safetensors", no_optimizer=True).tensors == 2
 
 
 def test_a_state_dicts_extra_state_loses_the_layers_that_went(tmp_path):

@@ -74,6 +74,8 @@ def _tracked_iteration(run: Location) -> Location:
             f"{run / TRACKER} should hold a number or 'release', but holds {text[:40]!r}. Give an iter_* folder."
         )
     folder = run / _folder_name(text)
+    if not folder.is_dir() and (run / f"global_step_{text}").is_dir():  # verl uses the same tracker
+        raise CheckpointError(f"{run} is a run of verl. Give one of its saves, such as global_step_{text}.")
     if not folder.is_dir():
         raise DamagedCheckpointError(
             f"{run / TRACKER} selects {folder.name}, which is missing. `shardbook latest` finds the newest whole one."

@@ -3,20 +3,25 @@
 Some formats state one thing in two places. A reader picks one of them, and a writer may copy the other.
 """
 
+import contextlib
 import copy
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from shardbook.checkpoint import Checkpoint, Objects
-from shardbook.errors import warn
+from shardbook.errors import CheckpointError, warn
 from shardbook.formats.distributed.folder import RUN_CONFIG
 from shardbook.formats.lightning.hyper_parameters import model_config
 from shardbook.formats.torchfile.state_dicts import recorded_step
 from shardbook.formats.yaml_config import read_yaml, yaml_bytes
 from shardbook.models import keys
+from shardbook.models.hf_config import for_both_versions, stated_settings
 from shardbook.models.ledger import Ledger
+from shardbook.models.model import carried_config
 from shardbook.models.optimizer import is_optimizer_state, optimizer_format
+from shardbook.models.record import Framework, read_settings, record_of
 from shardbook.storage.location import MemoryFile
 from shardbook.tensors import LazyTensor
 
@@ -25,18 +30,34 @@ def weights_in(tensors: Mapping[str, LazyTensor]) -> keys.Tensors:
     return {name: each for name, each in tensors.items() if not is_optimizer_state(name) and "_extra_state" not in name}
 
 
-def for_editing(checkpoint: Checkpoint) -> Checkpoint:
+def with_snapshot(checkpoint: Checkpoint) -> Checkpoint:
     """A freshly read checkpoint, with a record of how it was found."""
     return replace(checkpoint, as_opened=(dict(checkpoint.tensors), copy.deepcopy(checkpoint.config)))
 
 
-def taken_back(checkpoint: Checkpoint) -> Checkpoint:
+def with_edits_applied(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with its changes stated in every place, whether `edit` made them or they were made in place."""
     checkpoint = checkpoint.edit()  # its `common` is a new dict, so no writer copies the old file
     if (step := recorded_step(checkpoint.common)) is not None:
         checkpoint = replace(checkpoint, step=step)
     is_new = checkpoint.as_opened is not None and checkpoint.config != checkpoint.as_opened[1]
+    if is_new and checkpoint.as_opened:
+        _require_heeded(checkpoint, carried_config(replace(checkpoint, config=checkpoint.as_opened[1])))
     return _with_run_config(_with_hyper_parameters(checkpoint, is_new), is_new)
+
+
+def _require_heeded(checkpoint: Checkpoint, old: Mapping[str, Any]) -> None:
+    """Refuse a change to the Hugging Face config, which was `old`, if something else in the checkpoint outranks it."""
+    new, record, overruled = carried_config(checkpoint), record_of(checkpoint), dict[str, str]()
+    with contextlib.suppress(CheckpointError):  # a config that no table reads is only carried
+        meant = for_both_versions(new, Ledger())
+        overruled |= {name: "rope_parameters" for name, value in new.items() if old.get(name) != value != meant[name]}
+        if record:
+            place = 'common["args"]' if record.framework is Framework.MEGATRON_LM else "its own part of the config"
+            before, after, own = stated_settings(old), stated_settings(new), read_settings(record.fields, Ledger())
+            overruled |= {name: place for name in own if name in after and before.get(name) != after[name] != own[name]}
+    for name, place in overruled.items():
+        raise CheckpointError(f"The checkpoint also states {name} in {place}, which counts for more. Change it there.")
 
 
 def _with_hyper_parameters(checkpoint: Checkpoint, has_new_config: bool) -> Checkpoint:

@@ -21,8 +21,8 @@ def open(path: PathLike | Checkpoint) -> Checkpoint:
         CheckpointError: If there is no whole checkpoint at `path`. The message says what is there.
     """
     if isinstance(path, Checkpoint):
-        return editing.taken_back(path)
-    return editing.for_editing(with_config_beside(joined(registry.read(registry.find(path)))))
+        return editing.with_edits_applied(path)
+    return editing.with_snapshot(with_config_beside(joined(registry.read(registry.find(path)))))
 
 
 def place(given: PathLike | Checkpoint) -> PathLike:

@@ -19,7 +19,7 @@ _OPTIMIZER = re.compile(
     # These may be a model (OPT) or a run's options, so the keys of an optimizer's state dict must follow.
     r"|(\w+\.){0,3}(\w+_)?(opts?|optim\w*|adamw?|sgd)(_\w+|[A-Z\d])?(\.\d+)?\.(state\.|param_groups(\.|$))"
     # A file that holds an optimizer's state dict and nothing else.
-    rf"|state\..+\.{_KIND}$"
+    rf"|state\.(.+\.(?!step$){_KIND}|(.+\.(weight|bias)|\d+)\.step)$"
 )
 _KIND_FIRST = re.compile(r"((?:chained_\d+\.)?optimizer\.state\.\w+\.)(.+)()")
 # After `weight` or `bias`, any word is a kind.

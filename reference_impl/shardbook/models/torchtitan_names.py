@@ -47,7 +47,7 @@ _NAME = re.compile(r"(layers\.\d+\.|)(.+)\.weight")
 _HF_NAME = re.compile(r"(?:model\.(layers\.\d+\.))?(.+)\.weight")
 
 
-def _prefixes(names: Collection[str]) -> list[str]:
+def model_prefixes(names: Collection[str]) -> list[str]:
     """What stands in front of each copy of a model that has torchtitan's names."""
     prefixes = [name.removesuffix(EMBEDDING) for name in names if f".{name}".endswith(f".{EMBEDDING}")]
     return prefixes if prefixes and any(name.endswith(".ffn_norm.weight") for name in names) else []
@@ -94,7 +94,7 @@ def _hf_weights(name: str, tensor: LazyTensor, family: Family, settings: Setting
 
 def as_hf(source: Checkpoint, ledger: Ledger) -> Checkpoint:
     """`source` under Hugging Face's names, if it has torchtitan's. It must have its config, and no optimizer state."""
-    prefixes, family = _prefixes(source.tensors), find_family(source.config)
+    prefixes, family = model_prefixes(source.tensors), find_family(source.config)
     if not prefixes or family is None:  # some models with no table have such names in transformers too
         return source
     _require_known(family)

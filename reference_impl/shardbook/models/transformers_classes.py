@@ -27,6 +27,10 @@ class Expected(NamedTuple):
     base_prefix: str | None
     #: A regular expression for the names that transformers passes over, whether they are surplus or missing.
     ignored: str
+    #: For each weight that the class holds under another name than it has here, that name and the one here.
+    renamed: dict[str, str]
+    #: The weights of ``Conv1D`` layers, which are stored as [in, out].
+    transposed: set[str]
 
     def may_lack(self, name: str) -> bool:
         return name in self.tied or bool(re.search(self.ignored, name))
@@ -76,10 +80,13 @@ def _weights_of(model: Any) -> list[Expected]:
     computed = [re.escape(name) + "$" for name, _ in model.named_buffers() if name not in states[0]]
     listed = (*(model._keys_to_ignore_on_load_unexpected or ()), *(model._keys_to_ignore_on_load_missing or ()))
     ignored = "|".join([_FORMER_BUFFERS, *computed, *listed])
+    conv1d = {id(each.weight) for each in model.modules() if type(each).__name__ == "Conv1D"}
     found = []
     for state in states:
         first: dict[int, str] = {}
         tied = {name: first[id(each)] for name, each in state.items() if first.setdefault(id(each), name) != name}
         shapes = {name: tuple(each.shape) for name, each in state.items()}
-        found.append(Expected(type(model).__name__, shapes, tied, base_prefix, ignored))
+        renamed = {name: first[id(each)] for name, each in states[0].items() if name not in state and id(each) in first}
+        transposed = {name for name, each in state.items() if id(each) in conv1d}
+        found.append(Expected(type(model).__name__, shapes, tied, base_prefix, ignored, renamed, transposed))
     return found

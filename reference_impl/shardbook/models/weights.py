@@ -88,7 +88,9 @@ def to_megatron(family: Family, settings: Settings, tensors: Mapping[str, LazyTe
         parts = [tensors[each] for each in hf_names]
         if id(row) not in shapes:
             fused = row.part.shape_for(settings)
-            shapes[id(row)] = [each.shape for each in row.unfuse(zeros(fused, parts[0].dtype), settings)] if fused else []
+            shapes[id(row)] = (
+                [each.shape for each in row.unfuse(zeros(fused, parts[0].dtype), settings)] if fused else []
+            )
         for hf_name, part, shape in zip(hf_names, parts, shapes[id(row)], strict=False):
             _require_values(hf_name, part, shape)
         if len({part.dtype for part in parts}) > 1:

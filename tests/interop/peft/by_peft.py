@@ -23,6 +23,7 @@ PER_MODULE = {
     "rank_pattern": {"v_proj": 3, r"^model\.layers\.1\.mlp.*": 1},
     "alpha_pattern": {"1.self_attn.q_proj": 20},
 }
+UNTIED, HEAD_TOO = {"tie_word_embeddings": False}, ["dense", "embed_out", "lm_head"]
 #: The base's config, the adapter's, and what else is done.
 CASES = {
     "plain": (LLAMA, {"target_modules": "all-linear"}, {"dtype": torch.bfloat16}),
@@ -38,6 +39,9 @@ CASES = {
     "tied_together": (TIED, {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}, {}),
     "tied_trained_together": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, {}),
     "tied_new_tokens": (TIED, {}, {"tokens": 27}),
+    "new_tokens_trained": (TIED, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"tokens": 27}),
+    "renamed_on_loading": ({"model_type": "gpt_neox", "intermediate_size": 12}, {"target_modules": HEAD_TOO}, {}),
+    "conv1d_and_linear": ({"model_type": "openai-gpt", **UNTIED}, {"target_modules": ["attn.c_proj", "lm_head"]}, {}),
     "gpt2": ({"model_type": "gpt2"}, {"target_modules": ["c_attn", "c_proj"]}, {}),
     "no_table": ({"model_type": "opt", "ffn_dim": 12, "word_embed_proj_dim": 8}, {}, {}),
 }

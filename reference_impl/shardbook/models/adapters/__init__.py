@@ -55,7 +55,9 @@ def meaning_of(checkpoint: Checkpoint) -> dict[str, object]:
         if len(set(scales)) == 1:
             return {"scale": scales[0]}
     config = with_adapter_config(checkpoint).config
-    return peft.essential(config) if "peft_type" in config else megatron.settings_of(checkpoint)
+    if "peft_type" not in config:
+        return megatron.settings_of(checkpoint)
+    return peft.essential(config) | {"ignored factors": peft.untargeted(with_adapter_config(checkpoint))}
 
 
 def describe(checkpoint: Checkpoint) -> str:

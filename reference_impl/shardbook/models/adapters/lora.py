@@ -68,8 +68,6 @@ class Lora:
     base: str = ""
     #: For each bias of the base, what is added to it, and the scale of that.
     shifts: dict[str, tuple[LazyTensor, float]] = field(default_factory=dict)
-    #: What the adapter says of a layer whose kind is not known: whether its weight is stored as [in, out].
-    transposed: bool = False
 
 
 def paired(downs: Mapping[Any, LazyTensor], ups: Mapping[Any, LazyTensor]) -> dict[Any, tuple[LazyTensor, LazyTensor]]:

@@ -16,7 +16,7 @@ from shardbook.models.weights import MismatchError
 _PREFIX = "base_model.model."
 #: A raw state dict has the adapter's own name, usually ``default``, after the factor's.
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.(?!weight$|bias$)\w+)?(?:\.(weight|bias))?")
-_WRAPPER = re.compile(r"\.(base_layer|modules_to_save\.\w+)(?=\.)")
+_WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 #: Fields that, when they are set, make the adapter more than a sum of products that is added to the base.
 _VARIANTS = {
     "use_dora": "DoRA",
@@ -54,7 +54,9 @@ def decode(checkpoint: Checkpoint, ledger: Ledger) -> Lora:
     groups: dict[str, Tensors] = {"A": {}, "B": {}, "bias": {}, "whole": {}}
     embeddings = set()
     for stored, tensor in checkpoint.tensors.items():
-        name = stored.removeprefix(_PREFIX)
+        name, plain = stored.removeprefix(_PREFIX), _WRAPPER.sub("", stored)
+        if ".original_module." in name or (".modules_to_save." in name and plain in checkpoint.tensors):
+            continue  # after a vocabulary has grown, peft also saves the untrained module, and the trained one twice
         if factor := _FACTOR.fullmatch(name):
             name, kind = factor[1], "bias" if factor.group(3, 4) == ("B", "bias") else factor[3]
             embeddings |= {name} if factor[2] else set()
@@ -64,6 +66,11 @@ def decode(checkpoint: Checkpoint, ledger: Ledger) -> Lora:
             raise CheckpointError(f"{stored} repeats another tensor of {checkpoint.location}. Save one adapter alone.")
         groups[kind][name] = tensor
     pairs, updates = paired(groups["A"], groups["B"]), dict[Target, Update]()
+    if ignored := untargeted(checkpoint):
+        raise CheckpointError(
+            f"The adapter has factors for {some(ignored, 3)}, which its config does not target, so peft would ignore "
+            "them. Add them to target_modules, or take them out of the adapter with --select."
+        )
     rank_of, alpha_of = _by_module(config, "r", "rank_pattern"), _by_module(config, "lora_alpha", "alpha_pattern")
     for module, (down, up) in pairs.items():
         if (rank := rank_of(module)) != down.shape[0]:
@@ -74,7 +81,27 @@ def decode(checkpoint: Checkpoint, ledger: Ledger) -> Lora:
         raise MismatchError(f"The adapter has a bias and no factors for {some(alone)}.")
     shifts = {f"{name}.bias": (each, updates[f"{name}.weight", None].scale) for name, each in groups["bias"].items()}
     base = str(config.get("base_model_name_or_path") or "")
-    return Lora(updates, groups["whole"], False, base, shifts, bool(config.get("fan_in_fan_out")))
+    return Lora(updates, groups["whole"], False, base, shifts)
+
+
+def untargeted(checkpoint: Checkpoint) -> list[str]:
+    """The modules that have factors, and that the config does not ask for. Somebody has narrowed it since the save."""
+
+    def is_among(module: str, field: str) -> bool:
+        names = checkpoint.config.get(field) or []
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, module))
+        return f".{module}".endswith(tuple(f".{name}" for name in names))
+
+    ties = checkpoint.config.get("ensure_weight_tying")
+    factors = filter(None, (_FACTOR.fullmatch(name.removeprefix(_PREFIX)) for name in checkpoint.tensors))
+    with parsing("The adapter's target_modules", "a list of names or a regular expression"):
+        return [
+            module
+            for module in sorted({each[1] for each in factors} if checkpoint.config.get("target_modules") else ())
+            if is_among(module, "exclude_modules")
+            or not (is_among(module, "target_modules") or (ties and module.endswith(("lm_head", "embed_tokens"))))
+        ]
 
 
 def _require_plain_lora(config: Mapping[str, Any], source: object) -> None:

@@ -11,6 +11,7 @@ from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, printable, some, warn
 from shardbook.formats import registry
 from shardbook.formats.format import Format, Holds
+from shardbook.formats.hf import ADAPTER_CONFIG
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.gc_pause import without_collections
 from shardbook.models import editing, opening
@@ -173,6 +174,10 @@ def convert(
             editing.warn_of_stale_optimizer(source, output)
             if Holds.CONFIG in target.holds:
                 _require_whole_model(output)
+        if rename and not output.tensors.keys() <= kept.tensors.keys():
+            ledger.note(f"The names then changed again, to those that {to} needs. --to safetensors keeps them.")
+        if target.dialect is Dialect.HF and dst is not None:
+            _mind_adapter_in(locate(dst), is_merged=lora is not None)
         options = replace(options, progress=meter(progress, output.nbytes // team.size))
         # Weights that got other names were held against their config on the way.
         was_renamed = output.tensors.keys() != kept.tensors.keys() and Dialect.HF in (kept.dialect, output.dialect)
@@ -251,6 +256,14 @@ def _require_whole_model(output: Checkpoint) -> None:
         raise error
     if error:
         warn(str(error))
+
+
+def _mind_adapter_in(folder: Location, is_merged: bool) -> None:
+    if (folder / ADAPTER_CONFIG).is_file():
+        problem = f"{folder} holds an adapter, which transformers will apply to any model in that folder."
+        if is_merged:
+            raise CheckpointError(f"{problem} Write the merged model to another.")
+        warn(problem)
 
 
 def _name(src: PathLike) -> str:

@@ -11,14 +11,15 @@ from shardbook.errors import CheckpointError, some
 from shardbook.formats.format import Format, Holds
 from shardbook.formats.peft import with_adapter_config
 from shardbook.geometry import Box
-from shardbook.models import adapters, keys, quantized, tokenizer
+from shardbook.models import adapters, keys, quantized, tokenizer, torchtitan_names
+from shardbook.models.adapters.fitting import Base
 from shardbook.models.adapters.lora import Lora, wide
 from shardbook.models.adapters.megatron import under_hf_names
-from shardbook.models.hf_config import family_of, find_family, settings_of, with_defaults
-from shardbook.models.keys import EMBEDDING, OUTPUT, Tensors
+from shardbook.models.hf_config import family_of, find_family, settings_of
+from shardbook.models.keys import Tensors
+from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request
 from shardbook.models.optimizer import without_optimizer
-from shardbook.models.transformers_classes import expected_weights
 from shardbook.tensors import Computed, LazyTensor, checked_cast
 from shardbook.text import count
 from shardbook.tools.convert.translation import as_hf
@@ -38,7 +39,8 @@ def merged(base: Checkpoint, adapter: Checkpoint, target: Format, request: Reque
     if is_megatron and lora.has_megatron_names and is_fused:
         result = _into_megatron(base, lora, request)
     else:  # the two meet under Hugging Face's names
-        base = as_hf(base, request.config, request.tokenizer, ledger=ledger) if is_megatron else base
+        if is_megatron or torchtitan_names.model_prefixes(base.tensors):
+            base = as_hf(base, request.config, request.tokenizer, ledger=ledger)
         config = request.base_config(base)
         if lora.has_megatron_names:
             lora = under_hf_names(lora, family_of(config), settings_of(config))
@@ -67,7 +69,7 @@ def _changed(weights: Mapping[str, LazyTensor], lora: Lora, may_grow: Collection
     if unknown := [name for name in dict.fromkeys(touched) if name not in weights]:
         raise CheckpointError(
             f"The adapter changes {some(unknown)}, which the base does not have. "
-            "Give the model that it was trained on, with the same head."
+            "Give the model that it was trained on, with the same head. If only the names differ, use --rename."
         )
     new = {name: lora.whole.get(name, weights[name]) for name in touched}
     for name, tensor in new.items():
@@ -112,88 +114,37 @@ def _into_megatron(base: Checkpoint, lora: Lora, request: Request) -> Checkpoint
 
 
 def _into_hf(base: Checkpoint, lora: Lora, request: Request) -> Checkpoint:
-    config, ledger = request.base_config(base), request.ledger
-    weights, tied = dict(base.tensors), _tied_weights(config)
-    names = _Names(weights, lora, tied)
-    tied = {names.find(head): names.find(embedding) for head, embedding in tied.items()}
-    lora = _fitted(lora, names, config)
-    for head, embedding in tied.items():
+    config = request.base_config(base)
+    seen = Base(base.tensors, config, lora)
+    lora, tied, weights = seen.fitted(lora), seen.tied(), dict(base.tensors)
+    for pair in tied.items():  # for the merge, each of the two is a weight of its own
         # peft saves the embedding beneath a LoRA as it found it, perhaps with more rows, and the head was that too.
-        saved = [lora.whole[name] for name in (head, embedding) if name in lora.whole and (name, None) in lora.updates]
-        if own := [weights[name] for name in (embedding, head) if name in weights]:
-            weights = {head: own[0], embedding: own[0]} | weights
-            lora = replace(
-                lora, whole=dict.fromkeys((head, embedding) if saved else (), (saved or own)[0]) | lora.whole
-            )
+        saved = [lora.whole[name] for name in pair if name in lora.whole and (name, None) in lora.updates]
+        lora = replace(lora, whole={name: each for name in pair for each in saved} | lora.whole)
+        weights = {name: weights[each] for name in pair for each in pair if each in weights} | weights
     size = config.get("vocab_size")
-    per_token = [name for name, each in weights.items() if each.shape[:1] == (size,) and re.search(_PER_TOKEN, name)]
-    new = {
-        name: _rounded(each, weights[name], name, request) for name, each in _changed(weights, lora, per_token).items()
-    }
-    changes: dict[str, object] = {}
-    for head, embedding in tied.items():
-        if head in new or embedding in new:
-            new = {head: weights[head], embedding: weights[embedding]} | new
-            if keys.same_values(new[head], new[embedding]):
-                new = {
-                    name: each for name, each in new.items() if name in base.tensors or name not in (head, embedding)
-                }
-            elif find_family(config):
-                ledger.note("The adapter treats the tied embedding and output layer differently, so they were untied.")
-                changes["tie_word_embeddings"] = False
-            else:
-                raise CheckpointError(
-                    f"The adapter would untie {head} and {embedding}, which this model may not allow."
-                )
-    if (sizes := {each.shape[0] for name, each in {**base.tensors, **new}.items() if name in per_token}) - {size}:
+    per_token = [name for name, each in weights.items() if each.shape[:1] == (size,) and not re.search(r"\.\d", name)]
+    new = _changed(weights, lora, may_grow=per_token)
+    new = {name: _rounded(each, weights[name], name, request) for name, each in new.items()}
+    tensors, changes = _tied_where_equal(base.tensors, weights | new, tied, config, request.ledger)
+    if (sizes := {tensors[name].shape[0] for name in per_token if name in tensors}) - {size}:
         if len(sizes) > 1:
             raise CheckpointError(f"The adapter changes the size of the vocabulary in only some of {some(per_token)}.")
         changes["vocab_size"] = sizes.pop()
-    return replace(
-        base, tensors={**base.tensors, **new}, config=ledger.update(config, changes) if changes else base.config
-    )
+    return replace(base, tensors=tensors, config=request.ledger.update(config, changes) if changes else base.config)
 
 
-_PER_TOKEN = r"embed|wte|head|decoder\.(weight|bias)|predictions|shared\.|output"
-
-
-def _tied_weights(config: Mapping[str, object]) -> dict[str, str]:
-    """Each weight that the config ties to another, and that other."""
-    if family := find_family(config):
-        is_tied = with_defaults(config).get("tie_word_embeddings")
-        return {family.hf_name(OUTPUT): family.hf_name(EMBEDDING)} if is_tied else {}
-    return next((each.tied for each in expected_weights(config)), {})
-
-
-class _Names:
-    """The base's name for each of the adapter's. Either may have a prefix that the other lacks, such as ``model.``."""
-
-    def __init__(self, weights: Mapping[str, LazyTensor], lora: Lora, tied: Collection[str]) -> None:
-        self._weights, self._old, self._new = weights, "", ""
-        wanted = [name for name, _ in lora.updates if name not in tied]
-        if not wanted or wanted[0] in weights:
-            return
-        top, _, inner = wanted[0].partition(".")
-        ways = [("", name.removesuffix(wanted[0])) for name in weights if name.endswith(f".{wanted[0]}")]
-        ways += [(f"{top}.", "")] * (inner in weights)
-        if len(ways) > 1:
-            raise CheckpointError(f"The base has {wanted[0]} more than once. Choose one model with --select.")
-        self._old, self._new = ways[0] if ways else ("", "")
-
-    def find(self, name: str) -> str:
-        other = self._new + name.removeprefix(self._old)
-        return other if name not in self._weights and other in self._weights else name
-
-
-def _fitted(lora: Lora, names: _Names, config: Mapping[str, object]) -> Lora:
-    """Under the base's names, and with the way in which each weight is stored settled by the family's table."""
-    family = find_family(config)
-    rows = [row for row in family.weights if row.transposed] if family else []
-    endings = tuple(re.sub(r".*\}", "", name) for row in rows for name in row.hf_names)
-    updates = {}
-    for (name, part), update in lora.updates.items():
-        if update.transposed is None:
-            update = update._replace(transposed=name.endswith(endings) if family else lora.transposed)
-        updates[names.find(name), part] = update
-    whole = {names.find(name): each for name, each in lora.whole.items()}
-    return replace(lora, updates=updates, whole=whole, shifts={names.find(n): s for n, s in lora.shifts.items()})
+def _tied_where_equal(
+    stored: Collection[str], tensors: Tensors, tied: Mapping[str, str], config: Mapping[str, object], ledger: Ledger
+) -> tuple[Tensors, dict[str, object]]:
+    """The tensors less the copies that the base did not store, and the change to the config if a pair came apart."""
+    copies, changes = set(), dict[str, object]()
+    for pair in (pair for pair in tied.items() if pair[0] in tensors):
+        if keys.same_values(*map(tensors.__getitem__, pair)):
+            copies |= {name for name in pair if name not in stored}
+        elif find_family(config):
+            ledger.note("The tied embedding and output layer differ after the merge, so they were untied.")
+            changes["tie_word_embeddings"] = False
+        else:
+            raise CheckpointError(f"The adapter would untie {pair[0]} and {pair[1]}, which this model may not allow.")
+    return {name: each for name, each in tensors.items() if name not in copies}, changes

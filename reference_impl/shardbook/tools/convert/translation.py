@@ -34,7 +34,7 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
     if target.dialect is Dialect.PEFT:
         return cast(adapters.as_peft(source, request), request)
     is_adapter = adapters.is_adapter(source)
-    if is_adapter and target.dialect in (Dialect.HF, Dialect.MEGATRON_LM):
+    if is_adapter and target.dialect in (Dialect.HF, Dialect.MEGATRON_LM, Dialect.TORCHTITAN):
         raise CheckpointError(
             f"{source.location} holds an adapter without its model. Merge the two with `shardbook convert BASE DST "
             "--adapter ADAPTER`, or convert the adapter --to peft."
