@@ -9,7 +9,7 @@ from torch.nn import functional
 import shardbook
 from corpus import cases
 from shardbook.errors import CheckpointError
-from tiny_models import load_model, save_model
+from tiny_models import TRANSFORMERS, load_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(rotary_base|no tokenizer)")
 TOKENS = torch.randint(50, (3, 64), generator=torch.Generator().manual_seed(0))
@@ -23,6 +23,7 @@ MODELS = {
     "mistral_no_window": ("mistral", {"sliding_window": None}),
     "qwen2_yarn": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
     "qwen2_window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}),
+    "qwen3": ("qwen3", {"head_dim": 8, "tie_word_embeddings": True}),
 }
 
 
@@ -37,6 +38,8 @@ def perplexity_of(logits, tokens):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_agrees_with_transformers_before_and_after_quantizing(name, tmp_path):
+    if name == "qwen3" and TRANSFORMERS < (4, 51):
+        pytest.skip("this transformers has no Qwen3")
     source = save_model(tmp_path / "source", MODELS[name][0], **MODELS[name][1])
     if name == "qwen2_window" and "layer_types" not in shardbook.open(source).config:
         pytest.skip("this transformers has one attention mask for all layers")
@@ -84,6 +87,16 @@ def test_the_kv_cache_is_rounded_as_it_is_stored(tmp_path):
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     exact, cached = (perplexity_of(model(TOKENS, **{keyword: each}).logits, TOKENS) for each in (None, Fp8Cache()))
     assert abs(shardbook.perplexity(tmp_path / "q", text=text).perplexity - cached) < 0.1 * abs(exact - cached)
+
+
+def test_a_qwen3_with_biases_is_refused_for_tensorrt_llm_only(tmp_path):
+    pytest.importorskip("transformers.models.qwen3")
+    source = save_model(tmp_path / "source", "qwen3", head_dim=4, attention_bias=True, num_hidden_layers=1)
+    with pytest.raises(CheckpointError, match="Qwen3 has no bias in o_proj.* Use --to hf"):
+        shardbook.quantize(source, tmp_path / "q", algorithm="int8_wo")
+    shardbook.quantize(source, tmp_path / "q", algorithm="int8_wo", to="hf")
+    report = shardbook.perplexity(tmp_path / "q", text=write_tokens(tmp_path / "t.jsonl", TOKENS))
+    assert report.perplexity == pytest.approx(perplexity_of(load_model(source)(TOKENS).logits, TOKENS), rel=2e-3)
 
 
 def test_other_architectures_and_absent_devices_are_refused(tmp_path):

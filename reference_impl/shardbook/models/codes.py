@@ -23,7 +23,7 @@ def fp4_values(packed: torch.Tensor) -> torch.Tensor:
 
 def float_values(stored: torch.Tensor) -> torch.Tensor:
     """Codes or scales as float32. For FP8, a table is three times as fast as PyTorch's cast."""
-    if stored.dtype.itemsize > 1:
+    if stored.dtype.itemsize > 1 or stored.dtype == torch.int8:
         return stored.float()
     return torch.from_numpy(_byte_values(stored.dtype).numpy().take(stored.view(torch.uint8).numpy(), mode="wrap"))
 
@@ -49,7 +49,7 @@ def rounded(values: torch.Tensor, step: torch.Tensor, kind: str) -> torch.Tensor
 
 
 def stored_codes(codes: torch.Tensor, kind: str) -> torch.Tensor:
-    """A matrix of codes as a rank file holds it."""
+    """A matrix of codes in its own type, or for INT4 as a rank file holds it."""
     if kind == "fp8":
         return codes.to(torch.float8_e4m3fn)
     return pack_int4(codes.to(torch.int8)) if kind == "int4" else codes.to(torch.int8)

@@ -11,21 +11,30 @@ import torch
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some, warn
 from shardbook.geometry import Box, Shape
+from shardbook.models import compressed_tensors as ct
 from shardbook.models.codes import float_values, fp4_values
 from shardbook.models.hf_config import config_dtype, dtype_fields
 from shardbook.models.ledger import Ledger
 from shardbook.tensors import Computed, LazyTensor, checked_cast, concatenate, dtype_name, is_packed
 
-#: What an FP8 weight's name is followed by in that of its scale. Both multiply the codes, whatever `inv` suggests.
-_FP8_SCALES = ("_scale_inv", "_scale")
+#: What a weight's name is followed by in that of its scale. Both multiply the codes, whatever `inv` suggests.
+_PLAIN_SCALES = ("_scale_inv", "_scale")
 #: Likewise, for tensors that would take part in the values in a way that is not implemented.
 _OTHER_FACTORS = ("_zero_point", "_g_idx", "_scale_2", "_global_scale")
 _SCALES = (
-    *(f"{weight}{scale}" for weight in ("weight", "down_proj") for scale in (*_FP8_SCALES, "_scales")),
+    *(f"{weight}{scale}" for weight in ("weight", "down_proj") for scale in (*_PLAIN_SCALES, "_scales")),
     *("weights_scaling_factor", "per_channel_scale", "scales", "SCB", "weight.absmax"),
 )
 APPLIED = "scales, which were applied to their weights or serve only quantized kernels"
-_RUNTIME_SCALES = (".input_scale", ".input_scale_ub", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+_RUNTIME_SCALES = (
+    ".input_scale",
+    ".input_zero_point",
+    ".input_scale_ub",
+    "activation_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
 _MX_BLOCK = 32
 
 
@@ -45,14 +54,23 @@ def quantized_names(checkpoint: Checkpoint) -> list[str]:
     return [name for name, tensor in tensors.items() if name.endswith(endings) and _is_codes(tensor)]
 
 
+def stated_scheme(config: Mapping[str, Any]) -> dict[str, Any]:
+    scheme = config.get("quantization_config")
+    return scheme if isinstance(scheme, dict) else {}
+
+
 def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledger) -> Checkpoint:
-    """The checkpoint with each FP8 or MXFP4 weight multiplied by its own scales. Other codes are refused."""
+    """The checkpoint with each weight multiplied by its own scales. Codes that are not understood are refused."""
     names = quantized_names(checkpoint)
     if not names:
         return checkpoint
     stored, config = checkpoint.tensors, checkpoint.config
-    scheme = config.get("quantization_config")
-    scheme = scheme if isinstance(scheme, dict) else {}
+    scheme = stated_scheme(config)
+    if scheme.get("transform_config"):
+        raise CheckpointError(
+            "The quantization_config has a transform_config, so its weights may be rotated, and that is not undone. "
+            "Start from the model that it was quantized from."
+        )
     if dtype is None:
         dtype = config_dtype(config) or torch.bfloat16
         ledger.note(f"The quantized weights were dequantized to {dtype_name(dtype)}. --dtype chooses another type.")
@@ -61,14 +79,19 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledge
         if name.endswith("_proj_blocks") and scheme.get("quant_method", "mxfp4") == "mxfp4":
             weight = name.removesuffix("_blocks")
             scale = _scale_name(name, "MXFP4", [f"{weight}_scales"], stored)
-            if weight in stored:
-                raise CheckpointError(f"Both {name} and {weight} are stored, so it is not clear which to use.")
             # The cast comes first, so that a reader who transposes an expert back gets it in its stored order.
             tensors[weight] = _Rounded(_mxfp4(name, tensors.pop(name), stored[scale]), dtype, name).permute(0, 2, 1)
         else:
-            _require_plain_fp8(name, stored, scheme)
-            scale = _scale_name(name, "FP8", [name + ending for ending in _FP8_SCALES], stored)
-            tensors[name] = _Rounded(_fp8(name, stored[name], stored[scale], scheme), dtype, name)
+            weight = name.removesuffix("_packed")
+            codes = _plain_codes(name, weight, stored, scheme)
+            kind = "FP8" if codes.dtype.is_floating_point else "integer"
+            scale = _scale_name(name, kind, [weight + ending for ending in _PLAIN_SCALES], stored)
+            tensors[weight] = _Rounded(_in_blocks(name, codes, stored[scale], scheme), dtype, name)
+            if weight != name:
+                del tensors[name]
+            spent += filter(stored.__contains__, [f"{weight}_shape"])
+        if weight != name and weight in stored:
+            raise CheckpointError(f"Both {name} and {weight} are stored, so it is not clear which to use.")
         spent.append(scale)
     ledger.drop(spent, APPLIED)
     for name in spent:
@@ -96,14 +119,19 @@ def _scale_name(name: str, kind: str, candidates: list[str], tensors: Mapping[st
     raise CheckpointError(f"{name} holds {kind} codes, but their scale is missing: expected {some(candidates)}.")
 
 
-def _require_plain_fp8(name: str, tensors: Mapping[str, LazyTensor], scheme: Mapping[str, Any]) -> None:
-    codes, others = tensors[name], [name + ending for ending in _OTHER_FACTORS if name + ending in tensors]
-    if not dtype_name(codes.dtype).startswith("float8") or codes.ndim not in (2, 3) or others:
+def _plain_codes(name: str, weight: str, tensors: Mapping[str, LazyTensor], scheme: Mapping[str, Any]) -> LazyTensor:
+    """The codes in the tensor `name`, if one set of scales is all that stands between them and `weight`."""
+    stored, others = tensors[name], [weight + ending for ending in _OTHER_FACTORS if weight + ending in tensors]
+    is_fp8 = dtype_name(stored.dtype).startswith("float8") and stored.ndim in (2, 3)
+    codes = None if others else stored if is_fp8 else ct.integer_codes(name, tensors, scheme)
+    if codes is None:
         raise CheckpointError(
             f"{name} holds codes of the scheme {scheme.get('quant_method', 'unknown')!r}"
-            f"{f', with {some(others)}' * bool(others)}. Only FP8 with one set of scales, GPT-OSS's MXFP4 and .qnemo "
-            "files can be dequantized. Start from the model that it was quantized from."
+            f"{f', with {some(others)}' * bool(others)}. Only FP8 with one set of scales, GPT-OSS's MXFP4, symmetric "
+            "integers by compressed-tensors and .qnemo files can be dequantized. "
+            "Start from the model that it was quantized from."
         )
+    return codes
 
 
 def _mxfp4(name: str, blocks: LazyTensor, scales: LazyTensor) -> LazyTensor:
@@ -122,7 +150,7 @@ def _mxfp4(name: str, blocks: LazyTensor, scales: LazyTensor) -> LazyTensor:
     return _scaled(name, codes, scales, (1, 1, _MX_BLOCK))
 
 
-def _fp8(name: str, codes: LazyTensor, scale: LazyTensor, scheme: Mapping[str, Any]) -> LazyTensor:
+def _in_blocks(name: str, codes: LazyTensor, scale: LazyTensor, scheme: Mapping[str, Any]) -> LazyTensor:
     """A matrix, or a stack of experts, with a scale for each block, for each row or column, or for all of it."""
     if scale.ndim < codes.ndim or scale.numel == 1:
         scale = scale.reshape((*scale.shape, 1, 1, 1)[: codes.ndim])

@@ -10,7 +10,12 @@ from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.geometry import Shape
 from shardbook.tensors import LazyTensor, dtype_name
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 #: The linear layers of a block, and the Hugging Face projections whose rows each holds. Mind `fc` and `gate`.
@@ -21,7 +26,8 @@ LINEARS = {
     "mlp.gate": ("mlp.up_proj",),
     "mlp.proj": ("mlp.down_proj",),
 }
-NORMS = {"input_layernorm": "input_layernorm", "post_layernorm": "post_attention_layernorm"}
+_NORMS = {"input_layernorm": "input_layernorm", "post_layernorm": "post_attention_layernorm"}
+_HEAD_NORMS = {"attention.q_layernorm": "self_attn.q_norm", "attention.k_layernorm": "self_attn.k_norm"}
 EMBEDDING, FINAL_NORM, HEAD = "transformer.vocab_embedding.weight", "transformer.ln_f.weight", "lm_head.weight"
 OUTSIDE_LAYERS = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: HEAD}
 
@@ -121,6 +127,8 @@ class Architecture:
     kv_cache: str | None
     embedding_axis: int | None
     tied: bool
+    #: The norms of a layer, with the name of each in Hugging Face's model.
+    norms: Mapping[str, str]
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture":
@@ -152,6 +160,7 @@ class Architecture:
             kv_cache=kv_cache and kv_cache.lower(),
             embedding_axis=embedding_axis if config.get("use_parallel_embedding") else None,
             tied=bool(config.get("share_embedding_table")),
+            norms=_NORMS | _HEAD_NORMS if config["architecture"] == ARCHITECTURES["qwen3"] else _NORMS,
         )
 
     def layout_flaw(self) -> str | None:
@@ -213,8 +222,8 @@ class Architecture:
             yield HEAD, HEAD, table._replace(optional=self.tied)
 
     def _layer_entries(self, stored: Mapping[str, LazyTensor], prefix: str) -> Iterator[tuple[str, SplitTensor]]:
-        for norm in NORMS:
-            yield f"{norm}.weight", SplitTensor.copied(self.hidden)
+        for norm in self.norms:
+            yield f"{norm}.weight", SplitTensor.copied(self.head_size if norm in _HEAD_NORMS else self.hidden)
         for linear in LINEARS:
             # Configs do not reliably list the layers that were left out, so the weight's own dtype decides.
             weight = stored.get(f"{prefix}{linear}.weight")
@@ -278,7 +287,7 @@ def config_from_hf(
     family = hf["model_type"]
     config = {
         "architecture": ARCHITECTURES[family],
-        "decoder": "qwen" if family == "qwen2" else "llama",
+        "decoder": "qwen" if family in ("qwen2", "qwen3") else "llama",
         "dtype": dtype_name(dtype),
         "logits_dtype": "float16",
         **{ours: hf[theirs] for ours, theirs in _RENAMED.items() if hf.get(theirs) is not None},
@@ -304,6 +313,10 @@ def config_from_hf(
         config["vocab_size"] += -config["vocab_size"] % 64
     if family == "qwen2":
         config |= {"qwen_type": "qwen2", "attn_bias": True}
+    elif family == "qwen3":
+        if hf.get("attention_bias"):
+            raise CheckpointError("TensorRT-LLM's Qwen3 has no bias in o_proj, but attention_bias is set. Use --to hf.")
+        config |= {"qwen_type": "qwen3", "attn_bias": False, "mlp_bias": False}
     elif config["bias"] or hf.get("mlp_bias"):
         config |= {"attn_bias": config["bias"], "mlp_bias": bool(hf.get("mlp_bias"))}
     return config

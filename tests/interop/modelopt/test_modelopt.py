@@ -25,6 +25,7 @@ MODELS = {
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
 }
 ALGORITHMS = ("fp8", "int8_sq", "int4_awq", "int8_wo")
 #: Model, algorithm, whether the KV cache is quantized, and layouts.
@@ -33,6 +34,7 @@ JOBS = {
     "kv_cache": ("mistral", "fp8", True, [(1, 1), (2, 2), (4, 1)]),
     "biased": ("biased", "int8_sq", False, [(1, 1), (2, 1)]),
     "qwen2": ("qwen2", "int4_awq", False, [(1, 1), (2, 1)]),
+    "qwen3": ("qwen3", "fp8", False, [(1, 1), (2, 1)]),
 }
 EXPORTS = [(name, *layout) for name, job in JOBS.items() for layout in job[3]]
 
@@ -49,7 +51,7 @@ def work(tmp_path_factory):
     jobs = [
         {
             "source": str(work / "source" / model),
-            "decoder": "qwen" if model == "qwen2" else "llama",
+            "decoder": "qwen" if model.startswith("qwen") else "llama",
             "algorithm": algorithm,
             "group_size": 16,
             "kv_cache": kv_cache,

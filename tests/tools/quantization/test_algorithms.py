@@ -8,6 +8,7 @@ from shardbook.models.tensorrt_llm import SCHEMES
 from shardbook.tools.quantize.algorithms import plain_steps, quantize_matrix
 from shardbook.tools.quantize.rounding import Feedback, round_with_feedback
 from shardbook.tools.quantize.statistics import InputStatistics
+from shardbook.tools.quantize.storage import Storage
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_calibration_beats_plain_rounding_on_new_inputs(layer, algorithm):
     plain_error = error(plain, calibration.abs().max() / CODE_RANGE[scheme.inputs or "int8"][1])
     errors = []
     for correlations in (False, True):
-        result = quantize_matrix(weight, observed(calibration, correlations), scheme, 32, torch.float16)
+        result = quantize_matrix(weight, observed(calibration, correlations), scheme, 32, Storage(torch.float16))
         errors.append(error(result.weight(), scheme.inputs and result.input_step / result.smoothing))
     assert errors[1] < errors[0] <= plain_error * (0.5 if scheme.smooths else 1.01)
     assert errors[1] < 0.85 * plain_error
@@ -76,7 +77,7 @@ def test_calibration_beats_plain_rounding_on_new_inputs(layer, algorithm):
 def test_silent_channels_and_zero_rows(layer, algorithm, silent):
     weight, inputs = layer[0], layer[1][:1, :3]
     weight[0], weight[:, 5], inputs[..., silent] = 0, 0, 0
-    result = quantize_matrix(weight, observed(inputs), SCHEMES[algorithm], 32, torch.float16)
+    result = quantize_matrix(weight, observed(inputs), SCHEMES[algorithm], 32, Storage(torch.float16))
     assert not result.weight()[0].any()
     assert (result.steps > 0).all() and (result.input_step is None or result.input_step > 0)
     # What was silent during calibration may speak later, so its weights must survive.

@@ -166,7 +166,7 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
 def _layer_weights(
     model: Architecture, stored: Mapping[str, LazyTensor], prefix: str
 ) -> Iterator[tuple[str, LazyTensor]]:
-    for ours, theirs in trt.NORMS.items():
+    for ours, theirs in model.norms.items():
         yield f"{theirs}.weight", stored[f"{prefix}{ours}.weight"]
     for linear, projections in trt.LINEARS.items():
         weight, bias, steps, smoothing = (

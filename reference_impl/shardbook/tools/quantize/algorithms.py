@@ -13,6 +13,7 @@ from shardbook.models.codes import CODE_RANGE, nearest_code, rounded
 from shardbook.models.tensorrt_llm import Scheme
 from shardbook.tools.quantize.rounding import Feedback, round_with_feedback
 from shardbook.tools.quantize.statistics import InputStatistics
+from shardbook.tools.quantize.storage import Storage
 
 _TINY = 1e-12
 #: The candidates that the searches try. A strength says how much of an input channel's size smoothing takes away.
@@ -36,16 +37,20 @@ class Quantized(NamedTuple):
     def weight(self) -> torch.Tensor:
         return self.codes * _spread(self.steps, self.codes) * self.smoothing
 
-    def chunk(self, count: int) -> list["Quantized"]:
-        """Cut the matrix into `count` equal blocks of rows."""
-        steps = self.steps.chunk(count) if len(self.steps) > 1 else [self.steps] * count
+    def scaled(self, factors: torch.Tensor | float) -> "Quantized":
+        """The matrix with its rows multiplied by `factors`, which changes no code."""
+        return self._replace(steps=self.steps * factors)
+
+    def split(self, sizes: list[int]) -> list["Quantized"]:
+        """Cut the matrix into blocks of so many rows."""
+        steps = self.steps.split(sizes) if len(self.steps) > 1 else [self.steps] * len(sizes)
         return [
-            self._replace(codes=codes, steps=each) for codes, each in zip(self.codes.chunk(count), steps, strict=True)
+            self._replace(codes=codes, steps=each) for codes, each in zip(self.codes.split(sizes), steps, strict=True)
         ]
 
 
 def quantize_matrix(
-    weight: torch.Tensor, inputs: InputStatistics | None, scheme: Scheme, group_size: int, dtype: torch.dtype
+    weight: torch.Tensor, inputs: InputStatistics | None, scheme: Scheme, group_size: int, storage: Storage
 ) -> Quantized:
     """Quantize `weight`, [outputs, inputs]. Only weight-only INT8 can do without `inputs`."""
     smoothing = torch.ones_like(weight[0])
@@ -56,16 +61,17 @@ def quantize_matrix(
         # What a unit of squared error in a column's weights adds to the squared error of the output.
         cost = inputs.energy if feedback is None else feedback.unpredictable
         if scheme.weights == "int4":
-            smoothing = _protect_channels(weight, cost, group_size, dtype)
+            smoothing = _protect_channels(weight, cost, group_size, storage)
         elif scheme.inputs == "int8":
-            smoothing, input_step = _smooth_inputs(weight, cost, inputs, dtype)
+            smoothing, input_step = _smooth_inputs(weight, cost, inputs, storage)
         elif scheme.inputs == "fp8":
-            input_step = _fp8_input_step(weight, inputs)
+            input_step = _fp8_input_step(weight, inputs, storage)
 
     smoothed = weight / smoothing
     steps = plain_steps(smoothed, scheme.weights, group_size)
     if scheme.weights == "int4":
         steps = _clip(smoothed, steps, cost * smoothing.square())
+    steps = storage.weight_steps(steps)
     if feedback is None:
         codes = nearest_code(smoothed / _spread(steps, weight), scheme.weights)
     else:
@@ -90,12 +96,12 @@ def _floored(sizes: torch.Tensor) -> torch.Tensor:
     return torch.where(active, sizes.clamp(min=typical / 100), typical)
 
 
-def _smoothings(weight_size: torch.Tensor, input_size: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
-    """The smoothing factors for each of `_STRENGTHS`, rounded to the `dtype` in which they will be stored."""
+def _smoothings(weight_size: torch.Tensor, input_size: torch.Tensor, storage: Storage) -> list[torch.Tensor]:
+    """The smoothing factors for each of `_STRENGTHS`, as they will be stored."""
     weight_size, input_size = _floored(weight_size), _floored(input_size)
     candidates = [weight_size ** (1 - strength) / input_size**strength for strength in _STRENGTHS]
     centred = [each / each.median() for each in candidates]
-    return [each.clamp(1e-4, 1e2).to(dtype).float() for each in centred]  # within float16's normal numbers
+    return [storage.smoothing(each.clamp(1e-4, 1e2)) for each in centred]  # within float16's normal numbers
 
 
 def _weight_noise(
@@ -106,10 +112,10 @@ def _weight_noise(
     return (steps.square().sum(dim=0) @ (cost * smoothing.square()).view(-1, group).sum(dim=1)).item() / 12
 
 
-def _protect_channels(weight: torch.Tensor, cost: torch.Tensor, group_size: int, dtype: torch.dtype) -> torch.Tensor:
+def _protect_channels(weight: torch.Tensor, cost: torch.Tensor, group_size: int, storage: Storage) -> torch.Tensor:
     """AWQ: enlarge the weights of the channels where errors cost most, so that their group's step is finer for them."""
     magnitudes = weight.abs()
-    candidates = _smoothings(weight.square().mean(dim=0).sqrt(), cost.sqrt(), dtype)
+    candidates = _smoothings(weight.square().mean(dim=0).sqrt(), cost.sqrt(), storage)
     return min(candidates, key=lambda smoothing: _weight_noise(magnitudes, smoothing, cost, group_size, "int4"))
 
 
@@ -123,17 +129,17 @@ def _clip(weight: torch.Tensor, steps: torch.Tensor, cost: torch.Tensor) -> torc
 
 
 def _smooth_inputs(
-    weight: torch.Tensor, cost: torch.Tensor, inputs: InputStatistics, dtype: torch.dtype
+    weight: torch.Tensor, cost: torch.Tensor, inputs: InputStatistics, storage: Storage
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """SmoothQuant: shrink the large input channels, so that one step fits all. Returns the factors and that step."""
     magnitudes, gain, peaks = weight.abs(), weight.square().sum(dim=0), inputs.peaks
     top_two = peaks.topk(min(2, len(peaks)), dim=0).values
     highest, runner_up = _floored(top_two[0]), _floored(top_two[-1])
     trials = []
-    for strength, smoothing in zip(_STRENGTHS, _smoothings(magnitudes.amax(dim=0), highest, dtype), strict=True):
+    for strength, smoothing in zip(_STRENGTHS, _smoothings(magnitudes.amax(dim=0), highest, storage), strict=True):
         weight_noise = _weight_noise(magnitudes, smoothing, cost, len(cost), "int8")
         for headroom in _HEADROOMS:
-            step = headroom * (highest * smoothing).max() / 127
+            step = storage.step(headroom * (highest * smoothing).max() / 127)
             reach = 127 * step / smoothing
             rounding = torch.minimum((reach / 127).square() / 12, inputs.energy)
             # No calibration value is clipped, but new text will be. To estimate by how much, compare each channel's
@@ -144,7 +150,7 @@ def _smooth_inputs(
     return min(trials, key=lambda trial: trial[0])[1:]
 
 
-def _fp8_input_step(weight: torch.Tensor, inputs: InputStatistics) -> torch.Tensor:
+def _fp8_input_step(weight: torch.Tensor, inputs: InputStatistics, storage: Storage) -> torch.Tensor:
     """Try steps up to twice the smallest that fits. Large, nearly constant channels round well under only some."""
     tight = inputs.peaks.max().clamp(min=_TINY) / CODE_RANGE["fp8"][1]
     sample, gain = inputs.sample, weight.square().sum(dim=0)
@@ -153,4 +159,4 @@ def _fp8_input_step(weight: torch.Tensor, inputs: InputStatistics) -> torch.Tens
     def error(step: torch.Tensor) -> float:
         return (((rounded(sample, step, "fp8") - sample).square() @ gain) / norms).sum().item()
 
-    return min((tight * 2 ** (shift / _FP8_SHIFTS) for shift in range(_FP8_SHIFTS)), key=error)
+    return min((storage.step(tight * 2 ** (shift / _FP8_SHIFTS)) for shift in range(_FP8_SHIFTS)), key=error)

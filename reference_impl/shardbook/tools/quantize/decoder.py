@@ -21,11 +21,19 @@ from shardbook.tensors import zeros
 Tap = Callable[[str, torch.Tensor], torch.Tensor]
 Weights = dict[str, torch.Tensor]
 
+#: The linear layers of a decoder layer. Those in one group read the same input.
+SAME_INPUT = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
+PROJECTIONS = tuple(name for group in SAME_INPUT for name in group)
 _ROPE_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 class Decoder:
-    """Runs a Llama, Mistral or Qwen2 checkpoint that has Hugging Face's names. Refuses any other."""
+    """Runs a Llama, Mistral, Qwen2 or Qwen3 checkpoint that has Hugging Face's names. Refuses any other."""
 
     def __init__(self, checkpoint: Checkpoint, device: str | None = None) -> None:
         family = checkpoint.config.get("model_type")
@@ -57,6 +65,9 @@ class Decoder:
             if kind != "bias" or has_bias.get(module, config.get("mlp_bias")):
                 parts = row.unfuse(zeros(row.part.shape_for(settings) or (), torch.float32), settings)
                 yield from zip(hf_names, (part.shape for part in parts), strict=True)
+        for index in range(self.layers if config["model_type"] == "qwen3" else 0):
+            for part in "qk":
+                yield f"model.layers.{index}.self_attn.{part}_norm.weight", (config["head_dim"],)
 
     def _check_tensors(self) -> None:
         unused = {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq")} - {"lm_head.weight"}
@@ -106,6 +117,9 @@ class Decoder:
             project(f"self_attn.{part}_proj", normed).unflatten(-1, (-1, self.config["head_dim"])).transpose(1, 2)
             for part in "qkv"
         )
+        if "self_attn.q_norm.weight" in weights:
+            query = self._norm(query, weights["self_attn.q_norm.weight"])
+            key = self._norm(key, weights["self_attn.k_norm.weight"])
         query, key = self._rotate(query, key)
         mask = self._window_mask(index, hidden.shape[1])
         attended = functional.scaled_dot_product_attention(
@@ -128,7 +142,7 @@ class Decoder:
     def _window_mask(self, index: int, tokens: int) -> torch.Tensor | None:
         config = self.config
         slides = config["model_type"] == "mistral"
-        if config["model_type"] == "qwen2" and config.get("use_sliding_window"):
+        if config["model_type"] in ("qwen2", "qwen3") and config.get("use_sliding_window"):
             kinds = config.get("layer_types")
             slides = kinds[index] == "sliding_attention" if kinds else index >= config.get("max_window_layers", 28)
         window = config.get("sliding_window") if slides else None

@@ -1,20 +1,20 @@
 """Calibrate and quantize one decoder layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from shardbook.errors import CheckpointError
-from shardbook.models import tensorrt_llm as trt
-from shardbook.models.codes import CODE_RANGE, rounded, stored_codes
-from shardbook.models.tensorrt_llm import Architecture, Scheme
-from shardbook.tensors import dtype_name
+from shardbook.models.codes import rounded
+from shardbook.models.tensorrt_llm import Scheme
 from shardbook.tools.quantize.algorithms import Quantized, quantize_matrix
-from shardbook.tools.quantize.decoder import Decoder, Weights
+from shardbook.tools.quantize.decoder import SAME_INPUT, Weights
+from shardbook.tools.quantize.layout import Layout, QuantizedLayer
 from shardbook.tools.quantize.statistics import InputStatistics
+from shardbook.tools.quantize.storage import Storage
 
-#: Linear layers that read the same input. The runtime may fuse them, so they share every scale that is not per row.
-_SAME_INPUT = (("attention.qkv",), ("attention.dense",), ("mlp.fc", "mlp.gate"), ("mlp.proj",))
+#: For each of `SAME_INPUT`, the module whose output channels scale that input in proportion.
+_MADE_BY = ("input_layernorm", "self_attn.v_proj", "post_attention_layernorm", "mlp.up_proj")
 
 
 @dataclass(frozen=True)
@@ -32,76 +32,96 @@ class Observer:
     """A `Tap` that records statistics of a layer's inputs, keys and values, and changes none of them."""
 
     def __init__(self, tokens: int, correlations: bool) -> None:
-        self.inputs = {trt.LINEARS[group[0]][0]: InputStatistics(tokens, correlations) for group in _SAME_INPUT}
-        self.cache_peaks = {"k_cache": 0.0, "v_cache": 0.0}
+        self.inputs = {group[0]: InputStatistics(tokens, correlations) for group in SAME_INPUT}
+        #: The largest magnitude of each channel, for each batch.
+        self.cache_peaks: dict[str, list[torch.Tensor]] = {"k_cache": [], "v_cache": []}
 
     def __call__(self, name: str, values: torch.Tensor) -> torch.Tensor:
         if name in self.inputs:
             self.inputs[name].add(values)
         elif name in self.cache_peaks:
-            self.cache_peaks[name] = max(self.cache_peaks[name], values.abs().max().item())
+            self.cache_peaks[name].append(values.abs().amax(dim=(0, 2)).flatten())
         return values
 
 
-def quantize_layer(
-    decoder: Decoder, index: int, hidden: torch.Tensor | None, model: Architecture, scheme: Scheme, compensate: bool
-) -> tuple[Weights, LayerReport]:
-    """Quantize layer `index`, and return its tensors under TensorRT-LLM's names.
+def quantize_layer(layout: Layout, index: int, hidden: torch.Tensor | None) -> tuple[Weights, LayerReport]:
+    """Quantize layer `index`, and return its tensors as `layout` stores them.
 
     `hidden` is the layer's input for the calibration text, and is overwritten with the layer's output.
     """
+    decoder, plan = layout.decoder, layout.plan
     weights, observer = decoder.read_layer(index), None
     if hidden is not None:
-        observer = Observer(hidden.shape[0] * hidden.shape[1], compensate)
+        observer = Observer(hidden.shape[0] * hidden.shape[1], plan.compensate)
         decoder.run_layer(index, weights, hidden, observer)
         if not hidden.abs().max().isfinite():
             raise CheckpointError(f"Layer {index} gives NaN or Inf on the calibration text. Check the source model.")
-    stored = {f"{ours}.weight": cast(weights[f"{theirs}.weight"], model.dtype) for ours, theirs in trt.NORMS.items()}
+    folding = _Folding(layout, weights)
+    matrices: dict[str, Quantized] = {}
     squared_error, squared_size, output_errors = 0.0, 0.0, {}
-    for group in _SAME_INPUT:
-        projections = [projection for linear in group for projection in trt.LINEARS[linear]]
-        weight = torch.cat([weights.pop(f"{projection}.weight") for projection in projections])
-        inputs = observer.inputs.pop(projections[0]) if observer else None
-        quantized = quantize_matrix(weight, inputs, scheme, model.group_size, model.dtype)
-        for linear, original, part in zip(group, weight.chunk(len(group)), quantized.chunk(len(group)), strict=True):
-            stored |= {f"{linear}.{suffix}": tensor for suffix, tensor in _tensors(part, scheme, model.dtype).items()}
-            if biases := [weights[f"{name}.bias"] for name in trt.LINEARS[linear] if f"{name}.bias" in weights]:
-                stored[f"{linear}.bias"] = cast(torch.cat(biases), model.dtype)
+    # From last to first, since a matrix's steps depend on the factors that are folded into its rows.
+    for group, maker in reversed(list(zip(SAME_INPUT, _MADE_BY, strict=True))):
+        rows = {name: len(weights[f"{name}.weight"]) for name in group}
+        # The runtime may fuse the layers of a group, so they share every scale that is not per row.
+        weight = torch.cat([weights.pop(f"{name}.weight") for name in group])
+        inputs = observer.inputs.pop(group[0]) if observer else None
+        storage = folding.storage(rows, maker)
+        quantized = quantize_matrix(weight, inputs, plan.scheme, plan.group_size, storage)
+        folding.fold(quantized.smoothing, maker)
+
+        linears = {name: sum(map(rows.__getitem__, held)) for name, held in layout.linears.items() if held[0] in rows}
+        sizes = list(linears.values())
+        matrices |= zip(linears, quantized.scaled(storage.row_factors).split(sizes), strict=True)
+        for linear, original, part in zip(linears, weight.split(sizes), quantized.split(sizes), strict=True):
             restored = part.weight()
             squared_error += torch.dist(restored, original).item() ** 2
             squared_size += original.norm().item() ** 2
             if inputs:
-                output_errors[linear] = _output_error(original, restored, part, inputs.sample, scheme)
-    if observer and model.kv_cache:
-        # ModelOpt never lets this step fall below 1, which costs nothing unless keys and values are tiny.
-        key, value = (max(1.0, peak / CODE_RANGE["fp8"][1]) for peak in observer.cache_peaks.values())
-        stored |= zip(trt.KV_STEPS, (torch.tensor([step]) for step in (max(key, value), key, value)), strict=True)
+                output_errors[linear] = _output_error(original, restored, part, inputs.sample, plan.scheme)
+    cache_peaks = None
+    if observer and plan.kv_cache:
+        keys, values = map(torch.stack, observer.cache_peaks.values())
+        cache_peaks = keys.max().item(), (values * folding.factors.get("self_attn.v_proj", 1)).max().item()
+    others = {name: each for name, each in weights.items() if not name.endswith("inv_freq")}
+    stored = layout.layer_tensors(index, QuantizedLayer(matrices, others, cache_peaks))
 
     source = sum(tensor.nbytes for name, tensor in decoder.tensors.items() if name.startswith(f"model.layers.{index}."))
     size = sum(tensor.nbytes for tensor in stored.values())
-    report = LayerReport(source, size, (squared_error / (squared_size or 1)) ** 0.5, output_errors)
-    return {name: tensor.cpu() for name, tensor in stored.items()}, report
+    in_order = {name: output_errors[name] for name in layout.linears if observer}
+    return stored, LayerReport(source, size, (squared_error / (squared_size or 1)) ** 0.5, in_order)
 
 
-def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Convert a tensor that stays unquantized to `dtype`, and refuse a value that is not finite there."""
-    result = values.to(dtype)
-    if not result.isfinite().all():
-        remedy = "Pass --dtype bfloat16" if values.isfinite().all() else "Use an earlier checkpoint"
-        raise CheckpointError(
-            f"The model holds {values.abs().max().item():g}, not finite in {dtype_name(dtype)}. {remedy}."
-        )
-    return result
+class _Folding:
+    """Moves smoothing factors into the modules that compute each input, for a layout that cannot store them."""
 
+    def __init__(self, layout: Layout, weights: Weights) -> None:
+        config = layout.decoder.config
+        self._is_needed = layout.folds and layout.plan.scheme.smooths
+        self._plain, self._weights = Storage(layout.plan.dtype, layout.step_dtype), weights
+        self._heads = config["num_key_value_heads"], config["num_attention_heads"] // config["num_key_value_heads"]
+        #: By module, what its output channels have been multiplied by.
+        self.factors: dict[str, torch.Tensor] = {}
 
-def _tensors(matrix: Quantized, scheme: Scheme, dtype: torch.dtype) -> Weights:
-    steps = matrix.steps if scheme.weights == "int4" else matrix.steps.flatten()
-    tensors = {"weight": stored_codes(matrix.codes, scheme.weights), trt.WEIGHT_STEP: steps}
-    if scheme.smooths:
-        tensors[trt.SMOOTHING] = matrix.smoothing.to(dtype)
-    if matrix.input_step is not None:
-        tensors[trt.INPUT_STEP] = matrix.input_step.reshape(1)
-    return tensors
+    def storage(self, rows: dict[str, int], maker: str) -> Storage:
+        """For a matrix of these projections, whose input `maker` computes."""
+        if not self._is_needed:
+            return self._plain
+        if maker.endswith("_proj"):
+            return replace(self._plain, heads=self._heads if maker == "self_attn.v_proj" else None)
+        gains = self._weights[f"{maker}.weight"]
+        factors = torch.cat([self.factors.get(name, gains.new_ones(count)) for name, count in rows.items()])
+        return replace(self._plain, gains=gains, row_factors=factors[:, None])
+
+    def fold(self, smoothing: torch.Tensor, maker: str) -> None:
+        """Scale a norm's gains or a projection's bias. A projection's weights get the factors through their steps."""
+        if not self._is_needed:
+            return
+        if maker == "self_attn.v_proj":
+            smoothing = smoothing.view(*self._heads, -1)[:, 0].flatten()
+        self.factors[maker] = smoothing
+        name = f"{maker}.bias" if maker.endswith("_proj") else f"{maker}.weight"
+        if name in self._weights:
+            self._weights[name] = self._weights[name] * smoothing
 
 
 def _output_error(

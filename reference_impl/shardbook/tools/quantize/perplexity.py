@@ -1,4 +1,4 @@
-"""How well a model predicts a text, with the inputs of a ``.qnemo`` rounded as its runtime would round them."""
+"""How well a model predicts a text, with the activations of a quantized one rounded as its runtime would round them."""
 
 import math
 from collections.abc import Callable
@@ -6,16 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, Dialect
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, warn
 from shardbook.models import opening
-from shardbook.models import tensorrt_llm as trt
-from shardbook.models.codes import rounded
 from shardbook.models.tokenizer import has_vocabulary, token_ids_differ
 from shardbook.storage.location import PathLike
 from shardbook.tensors import finish_checks
 from shardbook.tools.convert.translation import as_hf
-from shardbook.tools.quantize.decoder import Decoder, Tap, Weights
+from shardbook.tools.quantize.decoder import Decoder
+from shardbook.tools.quantize.runtime import is_simulated, runtime_of
 from shardbook.tools.quantize.windows import DEFAULT_SAMPLES, read_windows
 
 
@@ -49,9 +48,10 @@ def perplexity(
     device: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> PerplexityReport:
-    """Measure the perplexity of a Llama, Mistral or Qwen2 checkpoint of any format, one layer at a time.
+    """Measure the perplexity of a Llama, Mistral, Qwen2 or Qwen3 checkpoint of any format, one layer at a time.
 
-    For a ``.qnemo``, activations and the KV cache are quantized with the stored scales. All else is float32.
+    For a ``.qnemo`` or a compressed-tensors folder, activations and the KV cache are quantized as at run time. All else
+    is float32.
 
     Args:
         path: The checkpoint to measure.
@@ -73,11 +73,12 @@ def perplexity(
     windows = read_windows(text, own if has_vocabulary(own) else other, limits, samples, sequence_length)
 
     results, done = [], 0
-    for stored, decoder in models:
+    runtimes = [runtime_of(stored, decoder) for stored, decoder in models]
+    for (stored, decoder), runtime in zip(models, runtimes, strict=True):
         hidden = decoder.embed(windows)
         for index in range(decoder.layers):
             weights = decoder.read_layer(index)
-            decoder.run_layer(index, weights, hidden, _runtime_rounding(stored, index, weights, decoder.device))
+            decoder.run_layer(index, weights, hidden, runtime(index, weights))
             done += 1
             if progress:
                 progress(done, sum(each.layers for each in decoders))
@@ -94,32 +95,6 @@ def _open(
     path: PathLike, config: PathLike | None, tokenizer: PathLike | None, device: str | None
 ) -> tuple[Checkpoint, Decoder]:
     stored = opening.open(path)
-    if stored.dialect is Dialect.TENSORRT_LLM:  # it has an architecture of its own, so `config` is for the other one
+    if is_simulated(stored):  # it has an architecture of its own, so `config` is for the other one
         return stored, Decoder(as_hf(stored, tokenizer=tokenizer, dtype=torch.float32), device)
     return stored, Decoder(as_hf(stored, config, tokenizer), device)
-
-
-def _runtime_rounding(stored: Checkpoint, index: int, weights: Weights, device: torch.device) -> Tap:
-    """A hook that rounds a layer's inputs as TensorRT-LLM would. For W4A8 this also rounds `weights`, in place."""
-    if stored.dialect is not Dialect.TENSORRT_LLM:
-        return lambda name, values: values
-    model = trt.Architecture.of(stored.config)
-
-    def scale(name: str) -> torch.Tensor | None:
-        tensor = stored.tensors.get(trt.layer_prefix(index) + name)
-        return None if tensor is None else tensor.read().to(device, torch.float32)
-
-    roundings: dict[str, tuple[torch.Tensor, str]] = {}
-    if model.kv_cache and (step := scale(trt.KV_STEPS[0])) is not None:
-        roundings = dict.fromkeys(("k_cache", "v_cache"), (step, model.kv_cache))
-    for linear, projections in trt.LINEARS.items():
-        step, smoothing = scale(f"{linear}.{trt.INPUT_STEP}"), scale(f"{linear}.{trt.SMOOTHING}")
-        if step is not None and model.scheme and model.scheme.inputs:
-            # Smoothing an input and rounding it is the same as rounding it with a step of its own for each channel.
-            roundings |= dict.fromkeys(
-                projections, (step if smoothing is None else step / smoothing, model.scheme.inputs)
-            )
-        if (second := scale(f"{linear}.{trt.SECOND_WEIGHT_STEP}")) is not None and smoothing is not None:
-            for name in (f"{projection}.weight" for projection in projections):  # W4A8 multiplies in FP8
-                weights[name] = rounded(weights[name], second * smoothing, "fp8")
-    return lambda name, values: rounded(values, *roundings[name]) if name in roundings else values
