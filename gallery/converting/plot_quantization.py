@@ -2,7 +2,7 @@
 Size against error for each quantization
 ========================================
 
-A small GPT is trained, and quantized in each way that a ``.qnemo`` offers. What does each save, and what does it cost?
+A small GPT is trained, and quantized with each algorithm. What does each save, and what does it cost?
 :doc:`/guide/quantized` explains the algorithms, and has figures for a real language model.
 """
 

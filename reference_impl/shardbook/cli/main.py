@@ -186,11 +186,12 @@ Device = Annotated[str | None, option("cpu|cuda", "Where to run. Default: a GPU 
 
 @app.command()
 def quantize(
-    src: Annotated[str, argument("SRC", "A Llama, Mistral or Qwen2 checkpoint of any format.")],
-    dst: Annotated[str, argument("DST", "The .qnemo to write.")],
+    src: Annotated[str, argument("SRC", "A Llama, Mistral, Qwen2 or Qwen3 checkpoint of any format.")],
+    dst: Annotated[str, argument("DST", "The .qnemo or the folder to write.")],
     algorithm: Annotated[str, option("NAME", "fp8, int8_sq, int4_awq or int8_wo.")],
-    tp: Annotated[int, option("N", "The tensor-parallel size to write.")] = 1,
-    pp: Annotated[int, option("N", "The pipeline-parallel size to write.")] = 1,
+    to: Annotated[str, option("FORMAT", "qnemo for TensorRT-LLM, or hf for transformers and vLLM.")] = "qnemo",
+    tp: Annotated[int, option("N", "The tensor-parallel size of a .qnemo.")] = 1,
+    pp: Annotated[int, option("N", "The pipeline-parallel size of a .qnemo.")] = 1,
     calibration: Annotated[str | None, option("FILE", f"{_TEXT} Only int8_wo can do without.")] = None,
     samples: Samples = 64,
     sequence_length: Length = None,
@@ -205,18 +206,18 @@ def quantize(
         str | None, option("D", "For unquantized tensors. Default: bfloat16 if the source is, else float16.")
     ] = None,
     device: Device = None,
-    compress: Annotated[bool, flag("--compress", "Write a gzip tar, not a folder.")] = False,
+    compress: Annotated[bool, flag("--compress", "Write a .qnemo as a gzip tar, not a folder.")] = False,
     overwrite: Overwrite = False,
     max_memory: MaxMemory = "256MiB",
     as_json: Json = False,
 ) -> None:
-    """Calibrate a model on your text, and write it as a .qnemo for TensorRT-LLM."""
+    """Calibrate a model on your text, and write it quantized for TensorRT-LLM, or for transformers and vLLM."""
     run(shardbook.quantize, locals(), "Quantizing layers")
 
 
 @app.command()
 def perplexity(
-    path: Annotated[str, argument("PATH", "A .qnemo, or any Llama, Mistral or Qwen2 checkpoint.")],
+    path: Annotated[str, argument("PATH", "A Llama, Mistral, Qwen2 or Qwen3 checkpoint, quantized or not.")],
     text: Annotated[str, option("FILE", _TEXT)],
     baseline: Annotated[str | None, option("PATH", "A checkpoint to compare with, such as the source of PATH.")] = None,
     samples: Samples = 64,
@@ -226,7 +227,7 @@ def perplexity(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Measure how well a model predicts a text, with a .qnemo's activations quantized as at run time."""
+    """Measure how well a model predicts a text, with a quantized model's activations rounded as at run time."""
     run(shardbook.perplexity, locals(), "Running layers")
 
 
