@@ -73,6 +73,13 @@ def import_model(source, target):
     bridge.save_megatron_model(model, os.path.relpath(target))
 
 
+def export_model(path, source, target):
+    """What `export_ckpt` does, in our process group. The Hugging Face folder `source` gives the config and names."""
+    _prepare()
+    bridge = AutoBridge.from_hf_pretrained(source)
+    bridge.save_hf_pretrained(bridge.load_megatron_model(path, wrap_with_ddp=False), target, show_progress=False)
+
+
 def logits_by_run_config(folder, input_ids):
     """Load an iteration's folder as `load_megatron_model` does, which builds the model from its run_config.yaml."""
     from megatron.bridge.training.model_load_save import load_megatron_model
