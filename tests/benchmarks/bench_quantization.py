@@ -16,11 +16,11 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 import shardbook
+from benchmarks import models
 from peers import ROOT, peer_python
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--cache", type=Path, help="a folder that keeps ModelOpt's results between runs")
     arguments = parser.parse_args()
 
-    source = Path(snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer*"]))
+    source = models.from_hub(MODEL)
     print(f"{MODEL} at {source.name[:12]}, Python {platform.python_version()}, {torch.get_num_threads()} thread(s)")
     with tempfile.TemporaryDirectory() as folder:
         scratch, behind = Path(folder), []

@@ -85,7 +85,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=2, help="how many saves follow a run's first")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", help="a file of figures to update")
-    output.add_argument("--profile", type=Path, help="a folder for cProfile's record of each call's CPU time, which slows it")
+    output.add_argument(
+        "--profile", type=Path, help="a folder for cProfile's record of each call's CPU time, which slows it"
+    )
     arguments = parser.parse_args()
     for model in arguments.models:
         record(arguments.json, {f"trainer, {model}, {arguments.gibibytes:g} GiB": measure(model, arguments)})

@@ -1,4 +1,4 @@
-"""Hugging Face folders of bf16 noise, written quickly. The size sets the number of layers and the vocabulary."""
+"""Hugging Face folders to measure on. Most are bf16 noise, whose size sets the number of layers and the vocabulary."""
 
 import json
 import math
@@ -6,8 +6,16 @@ import random
 from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
 
 BLOCK = 1 << 20  # values
+
+
+def from_hub(name):
+    """A trained model that has a single file of weights."""
+    files = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in files}
+    return folder
 
 
 def dense(folder, gibibytes=1, seed=0):

@@ -43,7 +43,9 @@ def train(flags, profile=None):
             raise _Loaded
         return built
 
-    training.save_checkpoint, training.load_checkpoint = map(timed, (training.save_checkpoint, training.load_checkpoint))
+    training.save_checkpoint, training.load_checkpoint = map(
+        timed, (training.save_checkpoint, training.load_checkpoint)
+    )
     training.setup_model_and_optimizer = setup
     with contextlib.suppress(_Loaded):
         trainer.train(flags, "te")

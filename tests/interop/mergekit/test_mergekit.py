@@ -18,16 +18,25 @@ def weights(folder):
 
 
 def test_a_weighted_average_is_within_one_rounding_step_of_mergekit_s(tmp_path):
-    sources = [
-        save_model(tmp_path / f"input{seed}", dtype=torch.bfloat16) for seed in range(len(WEIGHTS))
-    ]
+    sources = [save_model(tmp_path / f"input{seed}", dtype=torch.bfloat16) for seed in range(len(WEIGHTS))]
     for seed, source in enumerate(sources):  # they were saved with equal weights
         generator = torch.Generator().manual_seed(seed)
-        noise = {name: torch.randn(each.shape, generator=generator).bfloat16() for name, each in weights(source).items()}
+        noise = {
+            name: torch.randn(each.shape, generator=generator).bfloat16() for name, each in weights(source).items()
+        }
         save_file(noise, source / "model.safetensors", {"format": "pt"})
-    models = [{"model": str(path), "parameters": {"weight": weight}} for path, weight in zip(sources, WEIGHTS, strict=True)]
+    models = [
+        {"model": str(path), "parameters": {"weight": weight}} for path, weight in zip(sources, WEIGHTS, strict=True)
+    ]
     (tmp_path / "linear.yml").write_text(json.dumps({"merge_method": "linear", "dtype": "bfloat16", "models": models}))
-    command = [peer_python("mergekit"), "-m", "mergekit.scripts.run_yaml", "linear.yml", "theirs", "--no-copy-tokenizer"]
+    command = [
+        peer_python("mergekit"),
+        "-m",
+        "mergekit.scripts.run_yaml",
+        "linear.yml",
+        "theirs",
+        "--no-copy-tokenizer",
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
