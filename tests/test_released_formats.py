@@ -16,6 +16,7 @@ import shardbook
 from corpus import case
 from shardbook import dist_checkpointing
 from shardbook.dist_checkpointing import ShardedObject, ShardedTensor
+from tiny_models import load_model
 
 WRITTEN = Path(__file__).parent / "data" / "written"
 MODEL = case("nemo", "gpt_nemo2")
@@ -27,7 +28,12 @@ CONVERSIONS = {
     "sharded.nemo": {"to": "nemo"},
     "ranks.nemo": {"to": "nemo", "tp": 2, "pp": 2},
     "model.ckpt": {"to": "ckpt"},
+    "torchtitan": {"to": "torchtitan"},
 }
+QUANTIZED = {"model.qnemo": {"tp": 2, "compress": True}, "compressed_tensors": {"to": "hf"}}
+ADAPTER = case("adapters", "bridge_qwen3")
+#: The folders whose release did not write a format yet.
+BEFORE = {"run": ["first"]} | dict.fromkeys(["torchtitan", "compressed_tensors", "peft"], ("first", "second"))
 TABLE = torch.arange(12.0).reshape(2, 6)
 each_release = pytest.mark.parametrize("release", sorted(WRITTEN.glob("*/")), ids=lambda folder: folder.name)
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
@@ -53,9 +59,18 @@ def write_all(folder):
         for name, options in CONVERSIONS.items():
             shardbook.convert(hf, folder / name, **options)
         shardbook.convert(hf, folder / "model.safetensors", to="safetensors")
-        shardbook.quantize(hf, folder / "model.qnemo", algorithm="int8_wo", tp=2, compress=True)
+        for name, options in QUANTIZED.items():
+            shardbook.quantize(hf, folder / name, algorithm="int8_wo", **options)
+    shardbook.convert(ADAPTER / "checkpoint", folder / "peft", to="peft")
     for backend in ("torch_dist", "zarr"):
         shardbook.launch(save_on_ranks, 2, folder / f"saved_{backend}", backend)
+
+
+def require_sound(release, name):
+    if release.name in BEFORE.get(name, ()):
+        pytest.skip("that release did not write this format")
+    report = shardbook.verify(release / name)
+    assert report.ok and not report.unchecked, str(report)
 
 
 def test_there_is_a_release():
@@ -63,19 +78,24 @@ def test_there_is_a_release():
 
 
 @each_release
-@pytest.mark.parametrize("name", [*CONVERSIONS, "model.safetensors", "model.qnemo"])
+@pytest.mark.parametrize("name", [*CONVERSIONS, *QUANTIZED, "model.safetensors"])
 def test_models(release, name, tmp_path):
-    if (release.name, name) == ("first", "run"):
-        pytest.skip("the first release wrote no run folders")
-    report = shardbook.verify(release / name)
-    assert report.ok and not report.unchecked, str(report)
+    require_sound(release, name)
     path = release / name
     if name != "model.safetensors":
-        shardbook.convert(release / name, path := tmp_path / "hf", to="hf")
+        shardbook.convert(release / name, path := tmp_path / "hf", to="hf", dtype="bf16" if name in QUANTIZED else None)
     found = {key: tensor.read() for key, tensor in shardbook.open(path).tensors.items()}
     expected = load_file(MODEL / "hf_weights.safetensors")
     step = max(tensor.abs().max().item() for tensor in expected.values()) / 127
-    torch.testing.assert_close(found, expected, rtol=0, atol=step if name == "model.qnemo" else 0)
+    torch.testing.assert_close(found, expected, rtol=0, atol=step if name in QUANTIZED else 0)
+
+
+@each_release
+def test_adapters(release, tmp_path):
+    require_sound(release, "peft")
+    shardbook.convert(ADAPTER / "base", tmp_path / "out", to="hf", adapter=release / "peft", dtype="float32")
+    expected = load_file(ADAPTER / "logits.safetensors")
+    assert torch.allclose(load_model(tmp_path / "out")(expected["input_ids"]).logits, expected["logits"], atol=1e-5)
 
 
 @each_release

@@ -1,4 +1,4 @@
-"""Time saves and a load in Megatron-LM 0.19.2's trainer, with `megatron_io.install()` and without, on 2 ranks and tmpfs.
+"""Time saves and a load in Megatron-LM 0.19.2's trainer, with `install()` and without, on 2 ranks and tmpfs.
 
 In a turn, one run trains and saves after each step, and fresh ranks then load its last save. A call's time is that of
 its slower rank. Every run must end with the same weights and optimizer state, bit for bit.

@@ -61,8 +61,8 @@ def test_a_merged_model_is_within_one_rounding_step_of_pefts(folder, tmp_path):
     found = {name.replace("embed_out", "lm_head"): each for name, each in found.items()}  # as transformers holds it
     assert expected.keys() - found.keys() <= {"lm_head.weight"}
     for name, ours in found.items():
-        # In float32 the sum itself is rounded, at the size of its terms, which are about 1.
-        size = expected[name].abs().clamp(min=1 if ours.dtype == torch.float32 else 0)
+        # In float32 every partial sum is rounded too, at a size of about 1, in an order that depends on the CPU.
+        size = expected[name].abs().clamp(min=4 if ours.dtype == torch.float32 else 0)
         assert ours.dtype == expected[name].dtype
         assert ((ours - expected[name]).abs() <= size * torch.finfo(ours.dtype).eps).all(), name
 
@@ -197,6 +197,7 @@ def test_an_adapter_beside_its_base(tmp_path):
     assert_logits(tmp_path / "out", PLAIN)
 
 
+@pytest.mark.filterwarnings("ignore:.*ours-hf holds an adapter")
 def test_a_model_and_an_adapter_never_replace_one_another(tmp_path):
     for there, other, to in [(PLAIN / "base", adapter_of(PLAIN), "peft"), (adapter_of(PLAIN), PLAIN / "base", "hf")]:
         folder = shutil.copytree(there, tmp_path / to)
