@@ -81,6 +81,21 @@ class Box(NamedTuple):
                 offset = (*leading, start, *self.offset[axis + 1 :])
                 yield Box(offset, (*(1,) * axis, min(step, end[axis] - start), *inner))
 
+    def bands(self, max_span: int, count: int) -> Iterator["Box"]:
+        """The boxes of `blocks`, with up to `count` that follow one another along an axis joined into one."""
+        for _, row in itertools.groupby(self.blocks(max_span), self._line_of):
+            while joined := list(itertools.islice(row, count)):
+                yield Box(joined[0].offset, tuple(map(operator.sub, joined[-1].end, joined[0].offset)))
+
+    def _line_of(self, block: "Box") -> Shape:
+        """Where a block lies on the axes before the one that is cut."""
+        cut = max((axis for axis, length in enumerate(block.shape) if length < self.shape[axis]), default=0)
+        return block.offset[:cut]
+
+    def permuted(self, order: Sequence[int]) -> "Box":
+        """The same elements, in a tensor whose axes have been put in this order."""
+        return Box(tuple(self.offset[axis] for axis in order), tuple(self.shape[axis] for axis in order))
+
     def __str__(self) -> str:
         return "[" + ", ".join(f"{start}:{stop}" for start, stop in zip(self.offset, self.end, strict=True)) + "]"
 

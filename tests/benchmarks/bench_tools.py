@@ -40,7 +40,7 @@ def raw(inputs, output):
     buffer = memoryview(bytearray(BLOCK))
     with open(output or os.devnull, "wb", buffering=0) as sink:
         for folder in inputs:
-            for path in folder.iterdir():
+            for path in filter(Path.is_file, folder.rglob("*")):
                 with path.open("rb", buffering=0) as file:
                     while length := file.readinto(buffer):
                         if output and folder == inputs[0]:
@@ -54,17 +54,17 @@ def checked(path):
         raise SystemExit(str(report))
 
 
-def _measured(function, args, options):
+def _measured(function, args, options, clock):
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    started = time.perf_counter()
+    started = clock()
     function(*args, **options)
-    return time.perf_counter() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident) / 2**20
+    return clock() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident) / 2**20
 
 
-def measured(function, *args, **options):
+def measured(function, *args, clock=time.perf_counter, **options):
     """The seconds and the extra MiB of a call."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_measured, function, args, options).result()
+        return pool.submit(_measured, function, args, options, clock).result()
 
 
 def main():

@@ -205,3 +205,72 @@ def test_a_rounding_that_is_not_simulated_is_named(tmp_path):
     with pytest.warns(CheckpointWarning, match="Only the weights .* input_activations"):
         weights_only = shardbook.perplexity(folder, text=TOKENS).perplexity
     assert weights_only != pytest.approx(shardbook.perplexity(SAMPLES / "int8_sq", text=TOKENS).perplexity, rel=2e-5)
+
+
+def loud_in(dtype, head_dtype):
+    def change(weights, config):
+        weights.update({name: each.to(dtype) for name, each in weights.items()})
+        weights[DOWN + "weight"][0] = 6e4
+        weights["model.layers.0.mlp.up_proj.weight"] *= 100
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].to(head_dtype, copy=True)
+        config["tie_word_embeddings"] = False
+
+    return change
+
+
+def test_a_model_that_would_overflow_in_float16_is_refused_or_kept_out_of_it(tmp_path):
+    wide = changed(SOURCE, tmp_path / "wide", loud_in(torch.float32, torch.float32))
+    with pytest.raises(CheckpointError, match="too large for float16. Pass --dtype bfloat16"):
+        quantized(wide, tmp_path / "out", "int8_wo")
+    assert "now runs in float16" in str(quantized(wide, tmp_path / "blind", "int8_wo", calibration=None))
+    mixed = changed(SOURCE, tmp_path / "mixed", loud_in(torch.bfloat16, torch.float32))
+    quantized(mixed, tmp_path / "out", "int8_wo")
+    assert weights_of(tmp_path / "out")["lm_head.weight"].dtype == torch.bfloat16
+
+
+def test_a_given_config_does_not_leave_codes_without_their_scheme(tmp_path):
+    shardbook.convert(SAMPLES / "int8_sq", tmp_path / "kept", to="hf", config=SOURCE)
+    assert scheme_of(tmp_path / "kept") == scheme_of(SAMPLES / "int8_sq")
+    with pytest.raises(CheckpointError, match="no quantization_config to say how"):
+        shardbook.convert(SAMPLES / "int8_sq/model.safetensors", tmp_path / "bare", to="hf", config=SOURCE)
+
+
+def with_a_quantized_head(weights, config):
+    weights["lm_head.weight"] = torch.ones_like(weights["model.embed_tokens.weight"], dtype=torch.float8_e4m3fn)
+    weights["lm_head.weight_scale"], config["tie_word_embeddings"] = torch.ones(1), False
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("fp8_dynamic", with_a_quantized_head),
+        ("fp8_dynamic", lambda _, config: first_group(config)["input_activations"].update(scale_dtype="torch.uint8")),
+        ("fp8", lambda _, config: config.pop("quantization_config")),
+        ("fp8_dynamic", lambda _, config: config.update(quantization_config={"activation_scheme": "dynamic"})),
+    ],
+)
+def test_perplexity_says_when_it_leaves_out_a_rounding(name, change, tmp_path):
+    with pytest.warns(CheckpointWarning, match="flatters"):
+        shardbook.perplexity(changed(SAMPLES / name, tmp_path / "model", change), text=TOKENS)
+
+
+def test_modelopts_description_goes_with_the_codes(tmp_path):
+    source = changed(SAMPLES / "fp8", tmp_path / "model", lambda _, config: config.pop("quantization_config"))
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert "hf_quant_config.json" in str(shardbook.convert(source, tmp_path / "real", to="hf", dtype="bf16"))
+    quantized(source, tmp_path / "again", "int8_wo")
+    shardbook.convert(source, tmp_path / "kept", to="hf", config=SOURCE)
+    assert {file.parent.name for file in tmp_path.glob("*/hf_quant_config.json")} == {"model", "kept"}
+
+
+def test_a_mistral_slides_only_in_the_layers_that_say_so(tmp_path):
+    def measured(name, **fields):
+        def change(weights, config):
+            del weights["model.layers.0.self_attn.q_norm.weight"], weights["model.layers.0.self_attn.k_norm.weight"]
+            config.update(model_type="mistral", architectures=["MistralForCausalLM"], **fields)
+
+        return shardbook.perplexity(changed(SOURCE, tmp_path / name, change), text=TOKENS).perplexity
+
+    plain = measured("plain", sliding_window=None, layer_types=None)
+    assert measured("full", sliding_window=2, layer_types=["full_attention"]) == plain
+    assert measured("sliding", sliding_window=2, layer_types=None) != plain

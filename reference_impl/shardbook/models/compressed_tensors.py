@@ -118,6 +118,8 @@ def activation_roundings(scheme: Mapping[str, Any]) -> tuple[Rounding | None, Ro
 def _rounding(stated: object, field: str) -> Rounding | None:
     if stated is None:
         return None
+    if isinstance(stated, dict) and stated.get("scale_dtype"):
+        raise CheckpointError(f"Its {field} rounds the steps too, to {stated['scale_dtype']!r:.40}.")
     if isinstance(stated, dict) and stated.get("symmetric", True):
         number = stated.get("type", "int"), stated.get("num_bits", 8)
         how, size = (stated.get("strategy"), stated.get("dynamic", False)), stated.get("group_size")

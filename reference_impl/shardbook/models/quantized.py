@@ -36,6 +36,8 @@ _RUNTIME_SCALES = (
     ".kv_scale",
 )
 _MX_BLOCK = 32
+#: Where ModelOpt describes a folder's codes, in place of a quantization_config.
+SCHEME_FILE = "hf_quant_config.json"
 
 
 def _is_codes(tensor: LazyTensor) -> bool:
@@ -99,7 +101,8 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledge
     if config:
         config = ledger.update(config, {"quantization_config": None, **dtype_fields(config, dtype)})
         config.pop("quantization_config", None)
-    return replace(checkpoint, tensors=tensors, config=config)
+    artifacts = {name: file for name, file in checkpoint.artifacts.items() if name != SCHEME_FILE}
+    return replace(checkpoint, tensors=tensors, config=config, artifacts=artifacts)
 
 
 class _Rounded(LazyTensor):

@@ -16,6 +16,8 @@ from shardbook.tensors.memory import dtype_name, is_plain_memory
 from shardbook.tensors.subclass import plain_values
 
 BLOCK_BYTES = 4 << 20
+#: A block of a transposed tensor takes a request to each stored row, so those requests serve this many blocks.
+_BLOCKS_IN_A_BAND = 8
 
 
 class LazyTensor(ABC):
@@ -61,6 +63,11 @@ class LazyTensor(ABC):
         """The tensor that this one is a view of, however many views lie between."""
         return self.sources[0].innermost if len(self.sources) == 1 else self
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its rows may run across the stored ones, so that reading a row takes a little of each."""
+        return any(source.is_transposed for source in self.sources[:4])  # thousands of tiles would be alike
+
     def read(self) -> torch.Tensor:
         """Read the whole tensor, and check every CRC behind it."""
         values = self.read_box(Box.whole(self.shape))
@@ -85,11 +92,12 @@ class LazyTensor(ABC):
         if 0 < self.numel <= elements:
             yield (box := Box.whole(self.shape)), self.read_box(box)
             return
-        buffer = torch.empty(min(elements, self.numel), dtype=self.dtype, device="cpu")
-        for box in Box.whole(self.shape).blocks(elements):
-            block = buffer[: box.numel].view(box.shape)
-            self.read_into(box, block)
-            yield box, block
+        together = _BLOCKS_IN_A_BAND if self.is_transposed else 1
+        buffer = torch.empty(min(together * elements, self.numel), dtype=self.dtype, device="cpu")
+        for band in Box.whole(self.shape).bands(elements, together):
+            self.read_into(band, values := buffer[: band.numel].view(band.shape))
+            for box in band.blocks(elements):
+                yield box, values if box is band else values[box.relative_to(band).slices]
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         """Read just a part, chosen by integers, slices and ``...``. Only chunks read whole have their CRC checked."""
@@ -234,6 +242,12 @@ class _View(LazyTensor):
                     start[axis] += offset
             self._axes = tuple(None if axis is None else source._axes[axis] for axis in self._axes)
             self.sources, self._origin = source.sources, tuple(start)
+
+    @property
+    def is_transposed(self) -> bool:
+        source = self.sources[0]
+        last = [axis for axis, length in zip(self._axes, self.shape, strict=True) if length > 1][-1:]
+        return any(math.prod(source.shape[axis + 1 :]) > 1 for axis in last if axis is not None) or source.is_transposed
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         offset, shape, strides = list(self._origin), [1] * len(self._origin), [1] * len(self._origin)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -53,9 +54,20 @@ class StoredTensor(Strided):
     def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
         self.record.read_into(start * self.dtype.itemsize, bytes_of(out))
 
+    @cached_property
+    def is_transposed(self) -> bool:
+        strides = [stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1]
+        return bool(strides) and strides[-1] > min(strides)
+
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        if self._is_columns(box):
-            self._read_columns(box, out, sparse)
+        if box.shape != self.shape and self.is_transposed:
+            order = sorted(range(self.ndim), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis]))
+            shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
+            as_stored = StoredTensor(self.record, shape, self.dtype, self.start, strides)
+            as_stored.read_into(box.permuted(order), out.permute(order), sparse)
+        elif self._is_columns(box):
+            # Whoever transposes comes back for the other columns, and would hash the whole record every time.
+            self._read_columns(box, out, sparse or out.stride(-1) > 1)
         else:
             super().read_into(box, out)
 

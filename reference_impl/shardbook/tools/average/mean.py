@@ -48,7 +48,9 @@ class Mean(LazyTensor):
         totals, terms = torch.empty((2, elements), dtype=wide, device="cpu")
         dtypes = {self.dtype, *(source.dtype for source in self.sources)}
         buffers = {dtype: torch.empty(elements, dtype=dtype, device="cpu") for dtype in dtypes}
-        for block in box.blocks(elements):
+        # Going down the columns of a transposed input takes longer stretches of each stored row.
+        order = range(self.ndim)[:: -1 if box.numel > elements and self.is_transposed else 1]
+        for block in (each.permuted(order) for each in box.permuted(order).blocks(elements)):
             total, term = (each[: block.numel].view(block.shape) for each in (totals, terms))
             narrow = {dtype: buffer[: block.numel].view(block.shape) for dtype, buffer in buffers.items()}
             for index, (source, weight) in enumerate(zip(self.sources, self._weights, strict=True)):

@@ -24,7 +24,7 @@ from shardbook.models.known_settings import HARMLESS_IN_HF
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request, carried_config, weights_only
 from shardbook.storage.location import PathLike, locate
-from shardbook.tools.convert.values import cast, real_values
+from shardbook.tools.convert.values import cast, real_values, with_scheme
 
 Config = PathLike | Checkpoint | Mapping[str, Any] | None
 
@@ -40,8 +40,11 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
             "--adapter ADAPTER`, or convert the adapter --to peft."
         )
     encoder = ENCODERS.get(target.dialect)
+    keeps_codes = not (request.dtype or _needs_real_values(source, target, request))
+    if keeps_codes and target.dialect is Dialect.HF:
+        request = with_scheme(source, request)
     _account_for_config(source, request)
-    if request.dtype or _needs_real_values(source, target, request):
+    if not keeps_codes:
         source = real_values(source, request)
     needs_model = encoder is not None and not is_adapter and encoder.needs_model(source, request)
     if needs_model or Holds.STATE not in target.holds:

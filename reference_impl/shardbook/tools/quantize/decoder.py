@@ -142,8 +142,8 @@ class Decoder:
     def _window_mask(self, index: int, tokens: int) -> torch.Tensor | None:
         config = self.config
         slides = config["model_type"] == "mistral"
-        if config["model_type"] in ("qwen2", "qwen3") and config.get("use_sliding_window"):
-            kinds = config.get("layer_types")
+        kinds = config.get("layer_types")
+        if (slides and kinds) or (config["model_type"] in ("qwen2", "qwen3") and config.get("use_sliding_window")):
             slides = kinds[index] == "sliding_attention" if kinds else index >= config.get("max_window_layers", 28)
         window = config.get("sliding_window") if slides else None
         if not window or window >= tokens:

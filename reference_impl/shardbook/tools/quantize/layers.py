@@ -54,8 +54,13 @@ def quantize_layer(layout: Layout, index: int, hidden: torch.Tensor | None) -> t
     if hidden is not None:
         observer = Observer(hidden.shape[0] * hidden.shape[1], plan.compensate)
         decoder.run_layer(index, weights, hidden, observer)
-        if not hidden.abs().max().isfinite():
+        if not (peak := hidden.abs().max()).isfinite():
             raise CheckpointError(f"Layer {index} gives NaN or Inf on the calibration text. Check the source model.")
+        if plan.dtype == torch.float16 and peak > torch.finfo(plan.dtype).max:
+            raise CheckpointError(
+                f"Layer {index} gives {peak:.3g} on the calibration text, which is too large for float16. "
+                "Pass --dtype bfloat16."
+            )
     folding = _Folding(layout, weights)
     matrices: dict[str, Quantized] = {}
     squared_error, squared_size, output_errors = 0.0, 0.0, {}

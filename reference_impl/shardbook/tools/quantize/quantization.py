@@ -109,7 +109,7 @@ def quantize(
         group_size: How many INT4 weights share a scale: 128 unless given.
         kv_cache: ``fp8`` to add scales for a quantized KV cache.
         rounding: ``compensated`` lets the weights not yet rounded make up for the others. ``nearest`` is quicker.
-        dtype: For the tensors that stay unquantized: ``bfloat16`` if the source is, otherwise ``float16``.
+        dtype: For the tensors that stay unquantized: ``bfloat16`` if the source has any, otherwise ``float16``.
         device: Where to calibrate: a GPU if there is one.
         compress: Write a ``.qnemo`` as a gzip tar.
         overwrite: Replace ``dst`` if it exists.
@@ -125,8 +125,10 @@ def quantize(
     decoder = Decoder(hf, device)
     if any(not source.tensors[name].dtype.is_floating_point for name in quantized_names(source)):
         raise CheckpointError(f"{source.location} is already quantized to integers. Start from the original weights.")
-    is_bfloat16 = hf.tensors[decoder.head_name].dtype == torch.bfloat16
-    stored_dtype = DTYPES[dtype or ("bfloat16" if is_bfloat16 else "float16")]
+    dtypes = {tensor.dtype for tensor in hf.tensors.values()}
+    stored_dtype = DTYPES[dtype or ("bfloat16" if torch.bfloat16 in dtypes else "float16")]
+    if dtype is None and stored_dtype not in dtypes:
+        decoding.note("The model now runs in float16, whose largest value is 65,504. --dtype bfloat16 has more room.")
     plan = Plan(
         scheme, group_size or DEFAULT_GROUP_SIZE, bool(kv_cache), rounding == "compensated", stored_dtype, tp, pp
     )

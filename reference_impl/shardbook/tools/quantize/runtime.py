@@ -27,15 +27,25 @@ def is_simulated(stored: Checkpoint) -> bool:
 def runtime_of(stored: Checkpoint, decoder: Decoder) -> Runtime:
     if stored.dialect is Dialect.TENSORRT_LLM:
         return partial(_tensorrt_llm, stored, decoder.device)
-    if is_simulated(stored):
-        try:
-            roundings = ct.activation_roundings(stated_scheme(stored.config))
-        except CheckpointError as error:
-            warn(f"Only the weights of {stored.location} are measured, so the figure flatters it. {error}")
-        else:
-            taps = [_compressed_tensors(stored, decoder, index, *roundings) for index in range(decoder.layers)]
-            return lambda index, weights: taps[index]
-    return lambda index, weights: lambda name, values: values
+    try:
+        roundings = _activation_roundings(stored)
+    except CheckpointError as error:
+        warn(f"Only the weights of {stored.location} are measured, so the figure flatters it. {error}")
+        roundings = None, None
+    taps = [_compressed_tensors(stored, decoder, index, *roundings) for index in range(decoder.layers)]
+    return lambda index, weights: taps[index]
+
+
+def _activation_roundings(stored: Checkpoint) -> tuple[ct.Rounding | None, ct.Rounding | None]:
+    scheme = stated_scheme(stored.config)
+    if not is_simulated(stored):
+        if scheme.get("activation_scheme") or any(name.endswith(ct.INPUT_STEP) for name in stored.tensors):
+            raise CheckpointError("It also rounds activations, and is not in the compressed-tensors layout.")
+        return None, None
+    inputs, cache = ct.activation_roundings(scheme)
+    if inputs and f"lm_head.{ct.WEIGHT_STEP}" in stored.tensors:
+        raise CheckpointError("It rounds the input of its output layer too.")
+    return inputs, cache
 
 
 def _compressed_tensors(

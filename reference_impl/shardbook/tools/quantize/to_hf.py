@@ -30,9 +30,11 @@ class HfLayout(Layout):
         widths = {name: decoder.tensors[f"model.layers.0.{name}.weight"].shape[1] for name in PROJECTIONS}
         for name, width in widths.items():
             if plan.scheme.weights == "int4" and width % plan.group_size:
+                fitting = math.gcd(*widths.values(), DEFAULT_GROUP_SIZE)
+                advice = f"--group-size {fitting}" if fitting > 2 else "--algorithm int8_wo"  # which is then no larger
                 raise CheckpointError(
                     f"Cannot quantize this way: {name} has {width} inputs, which do not form groups of "
-                    f"{plan.group_size}. Try --group-size {math.gcd(*widths.values(), DEFAULT_GROUP_SIZE)}."
+                    f"{plan.group_size}. Try {advice}."
                 )
         if not has_vocabulary(decoder.artifacts):
             warn("The checkpoint has no tokenizer, so the output has none either. Pass --tokenizer to add one.")

@@ -92,7 +92,8 @@ def _parsed(text: str) -> object:
 def _document(record: object, where: str) -> Document:
     if isinstance(record, dict):
         content = record.get("text", record.get("input_ids"))
-        found = f"has the keys {some(record)}" if content is None else "holds something else there"
+        found = f"has the keys {some(record)}" if record else "is empty"
+        found = "holds something else there" if record.keys() & {"text", "input_ids"} else found
     else:
         content, found = record, "is not valid JSON" if record is None else "is not an object"
     if isinstance(content, str):
