@@ -94,7 +94,7 @@ class Destination:
     def stage(self, marker: str | None, single_file: bool = False) -> Stage:
         """Begin the write, or refuse it. Collective."""
         self._marker, self._single_file = marker, single_file
-        return Stage(self.target, self._options.team, self, single_file)
+        return Stage(self.target, self._options.team, self, single_file, self._options.resumption)
 
     def check(self) -> Replacement:
         """Refuse the target before anything is written, or say what would be replaced there."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from shardbook.formats.torchfile.saving import Advance
 from shardbook.storage.location import Location
+from shardbook.storage.resuming import Resumption
 from shardbook.team import Team
 from shardbook.tensors import BLOCK_BYTES
 
@@ -27,6 +28,8 @@ class WriteOptions:
     #: How many data files a rank writes at once, and how much it hands to the system at a time.
     thread_count: int = 1
     io_block_bytes: int | None = None
+    #: With this, a write to a local folder continues an interrupted one, and can be continued.
+    resumption: Resumption | None = None
 
     @property
     def block_bytes(self) -> int:

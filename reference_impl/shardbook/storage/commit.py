@@ -5,7 +5,7 @@
 3. Publish: rank 0 syncs the folder, and renames it. That one step cannot be left half done.
 
 The special cases are next door: `replacing` for a target folder that exists, `bucket` for storage that cannot rename,
-and `staging` for what killed jobs leave behind.
+`staging` for what killed jobs leave behind, and `resuming` for continuing their work.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbook.errors import CheckpointError, describe_os_error, some
-from shardbook.storage import bucket, journal, replacing
+from shardbook.storage import bucket, journal, replacing, resuming
 from shardbook.storage.disk import copy_permissions, entries, is_real_folder, is_visible, require_shared, sync_folder
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
@@ -33,8 +33,16 @@ class Stage:
     `policy` decides what may be replaced. A checkpoint that is a `single_file` must be created as `file_name`.
     """
 
-    def __init__(self, target: Location, team: Team, policy: Policy, single_file: bool = False) -> None:
+    def __init__(
+        self,
+        target: Location,
+        team: Team,
+        policy: Policy,
+        single_file: bool = False,
+        resumption: resuming.Resumption | None = None,
+    ) -> None:
         self.target, self.team, self._policy, self._single_file = target, team, policy, single_file
+        self._resumption = None if single_file else resumption
         self._staging: Staging | None = None  # on rank 0 only
         self._committed = self.is_staged = False
         self.file_name, self.output = target.name, Output(target.parent if single_file else target)
@@ -50,6 +58,8 @@ class Stage:
             self.abandon()
             raise
         self.file_name, self.output = self._path.name, Output(folder)
+        if self._resumption and not isinstance(folder, bucket.BucketLocation):
+            self.output = resuming.ResumableOutput(folder.path, team.rank, self._resumption)
 
     def _prepare(self, targets: list[str]) -> tuple[LocalLocation, bool]:
         """On rank 0, given every rank's target: make the folder to write in, and say whether it is a staging folder."""
@@ -58,18 +68,21 @@ class Stage:
         path = self._path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            self._staging = self._resumption.adopt(path) if self._resumption else None
             clear_debris(path)
             is_folder = path.is_dir() and not self._single_file
             renames_folders, renames_files = bucket.renames(path if is_folder else path.parent, path.name)
             if not renames_files:
                 bucket.clear_unfinished(self.target, path, self._policy.check())
                 return bucket.BucketLocation(path.parent if self._single_file else path), False
-            if is_folder:
+            if is_folder and not self._staging:
                 self._staging = replacing.stage_for(path, self._policy)
             else:
                 self._policy.check()
-                self._staging = Staging.create(path.parent, path.name)
-            self._staging.content.mkdir()
+                self._staging = self._staging or Staging.create(path.parent, path.name)
+            self._staging.content.mkdir(exist_ok=True)
+            if self._resumption:
+                self._resumption.mark(self._staging)
             if is_folder:
                 copy_permissions(path, self._staging.content)  # so the new files take its group, and are as private
         except OSError as error:
@@ -96,6 +109,7 @@ class Stage:
             )
         try:
             if self._staging and not self._single_file:
+                resuming.unmark(self._staging)
                 return publish_folder(self._staging, self._path, output, notes, self._policy)
             if self._staging:
                 publish_file(self._staging.content / self.file_name, self._path, self._policy)
@@ -106,10 +120,11 @@ class Stage:
             raise CheckpointError(f"Cannot write {self.target}: {describe_os_error(error)}.") from error
 
     def abandon(self) -> None:
-        """Remove whatever was written and is not part of a committed checkpoint. Not collective."""
+        """Remove whatever was written and is neither committed nor worth continuing. Not collective."""
         if staging := self._staging:
             self._staging = None
-            staging.discard()
+            if not resuming.set_aside(staging):
+                staging.discard()
         elif isinstance(folder := self.output.location, bucket.BucketLocation) and not self._committed:
             for name in self.output.written:
                 with contextlib.suppress(OSError):

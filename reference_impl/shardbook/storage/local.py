@@ -158,6 +158,9 @@ class LocalLocation(Location):
     def is_dir(self) -> bool:
         return os.path.isdir(self.path)
 
+    def stamp(self) -> int:
+        return self.path.stat().st_mtime_ns
+
     def names(self) -> list[str]:
         try:
             return sorted(os.listdir(self.path))

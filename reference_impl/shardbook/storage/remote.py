@@ -14,6 +14,8 @@ from shardbook.storage.upload import MultipartSink, SpooledSink, requesting
 _PAGE_BYTES = 64 << 10
 _REQUEST_BYTES = 4 << 20
 _MOST_PAGES = 256
+#: What the stores call the version of an object.
+_STAMPS = ("etag", "lastmodified", "last_modified", "mtime", "created", "blob_id")
 
 #: The pages that small reads fetched last, of all files. fsspec's caches have one block size and a bound for each file.
 #: Reading 4,000 small tensors takes 26 requests here, and 1,061 with its BlockCache of 64 KiB blocks. With 4 MiB blocks
@@ -141,6 +143,9 @@ class RemoteLocation(Location):
                 return method(self._path, **options)
             except FileNotFoundError:
                 return None
+
+    def stamp(self) -> str | None:
+        return " ".join(str(value) for key, value in self._entry().items() if key.lower() in _STAMPS and value) or None
 
     def is_file(self) -> bool:
         return self._entry().get("type") == "file"

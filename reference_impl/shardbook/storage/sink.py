@@ -70,9 +70,19 @@ class Sink(ABC):
                 self._append(block)
         except OSError as error:
             raise self._failure(error) from error
-        self._run_crc = crc32_combine(self._run_crc, crc, len(view))
-        self.position += len(view)
+        self._advance(len(view), crc)
         return crc
+
+    def _advance(self, length: int, crc: int) -> None:
+        self._run_crc = crc32_combine(self._run_crc, crc, length)
+        self.position += length
+
+    def step_over(self, length: int) -> int | None:
+        """If an interrupted write left the next tensor in the file, pass over it and return its CRC-32."""
+        return None
+
+    def note(self, tensor: Digest) -> None:  # noqa: B027 (optional)
+        """Be told that the last bytes were one whole tensor."""
 
     def reserve(self, length: int) -> int:
         """Leave a gap for a header that depends on what follows it, and return its offset for `fill`."""

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from shardbook.errors import CheckpointError
@@ -36,10 +36,10 @@ class Staging:
                 return staging
 
     @classmethod
-    def take(cls, path: Path) -> "Staging | None":
+    def take(cls, path: Path, silence: float | None = None) -> "Staging | None":
         """The staging folder at `path`, unless it is gone or its writer may be alive."""
         with contextlib.suppress(FileNotFoundError):
-            if lock := Lock.take(path / _LOCK, lambda: idle_seconds(path) > SILENCE_SECONDS):
+            if lock := Lock.take(path / _LOCK, lambda: idle_seconds(path) > (silence or SILENCE_SECONDS)):
                 return cls(path, lock)
         return None
 
@@ -92,18 +92,24 @@ class Staging:
         os.unlink(self.path / _INVENTORY)
 
 
-def clear_dead(folder: Path, target_name: str | None = None, dry_run: bool = False) -> list[str]:
-    """Delete the staging folders in `folder` whose writers are dead, or just one target's, and return their names."""
-    cleared = []
+def stagings_in(folder: Path, target_name: str | None = None) -> Iterator[Path]:
+    """The staging folders in `folder`, or just one target's."""
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():
         match = STAGING_NAME.fullmatch(name)
         if match and target_name in (None, match[1]) and is_real_folder(folder / name):
-            with contextlib.suppress(OSError):  # it is another user's
-                if staging := Staging.take(folder / name):
-                    if dry_run:
-                        staging.lock.release()
-                    if dry_run or staging.discard():
-                        cleared.append(name)
+            yield folder / name
+
+
+def clear_dead(folder: Path, target_name: str | None = None, dry_run: bool = False) -> list[str]:
+    """Delete the staging folders in `folder` whose writers are dead, or just one target's, and return their names."""
+    cleared = []
+    for path in stagings_in(folder, target_name):
+        with contextlib.suppress(OSError):  # it is another user's
+            if staging := Staging.take(path):
+                if dry_run:
+                    staging.lock.release()
+                if dry_run or staging.discard():
+                    cleared.append(path.name)
     return cleared
 
 

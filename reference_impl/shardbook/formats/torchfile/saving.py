@@ -52,12 +52,17 @@ def byte_blocks(tensor: AnyTensor, block_bytes: int = BLOCK_BYTES) -> Iterator[m
 
 def write_tensor(sink: Sink, tensor: AnyTensor, block_bytes: int = BLOCK_BYTES, progress: Advance | None = None) -> int:
     """Append the tensor's bare bytes, and return their CRC-32."""
+    if (crc := sink.step_over(tensor.nbytes)) is not None:
+        if progress:
+            progress(tensor.nbytes)
+        return crc
     digests = []
     for block in byte_blocks(tensor, block_bytes):
         digests.append(Digest(len(block), sink.write(block)))
         if progress:
             progress(len(block))
-    return digests[0].crc if len(digests) == 1 else Digest.joined(digests).crc
+    sink.note(whole := digests[0] if len(digests) == 1 else Digest.joined(digests))
+    return whole.crc
 
 
 class _StorageOf(NamedTuple):

@@ -28,6 +28,7 @@ from shardbook.text import format_size, parse_size
 from shardbook.tools.convert import merging
 from shardbook.tools.convert.cache import converting_alone, default_destination
 from shardbook.tools.convert.choosing import renamed, selected
+from shardbook.tools.convert.recipe import Recipe, resumption_for
 from shardbook.tools.convert.translation import read_config, translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
 from shardbook.tools.scanning import meter
@@ -112,6 +113,8 @@ def convert(
 ) -> Conversion:
     """Convert a checkpoint. The output is whole or absent, and memory does not depend on the size of the model.
 
+    A long conversion to a local folder that was interrupted is continued by the same call.
+
     Args:
         src: Anything that :func:`shardbook.open` opens, or a checkpoint that it opened and that you have edited.
         dst: The output. With none, it goes under :func:`shardbook.default_checkpoint_dir`, where a finished
@@ -185,25 +188,23 @@ def convert(
         ledger.notes += source_problems(lora, check_config=False) if lora else []
         account_for_files(src, source, output, dst and locate(dst), ledger)
 
+        deciding: list[object] = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size]
+        deciding += [ep] if ep else []
+        deciding += [select, rename, lora is None] if select or rename or lora else []
+        inputs = [] if is_held else [source.location or locate(src), *extra_inputs]
+        recipe = team.from_leader(lambda: Recipe(to, deciding, inputs))
+
+    options = replace(options, resumption=None if is_held else resumption_for(recipe, output, watch, team))
     rule, reused = None, False
     if dst is None:
-        recipe: list[object] = [
-            tp,
-            pp,
-            cast,
-            no_optimizer,
-            config is None,
-            options.max_shard_size,
-            *([ep] if ep else []),
-        ]
-        recipe += [select, rename, lora is None] if select or rename or lora else []
-        inputs = [source.location or locate(src), *extra_inputs]
-        path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, target, {"options": recipe}))
+        path, rule = team.from_leader(lambda: default_destination(_name(src), recipe, target))
         with converting_alone(path, team):
             reused = _write_once(output, locate(path), to, options)
         dst = path
     else:
         account_for_skipped(registry.write(output, dst, to, options), ledger)
+    if options.resumption and (kept_bytes := team.agree(options.resumption.kept_bytes, sum)):
+        ledger.note(f"Continued an interrupted conversion, of which {format_size(kept_bytes)} was checked and kept.")
     ledger.notes += watch.problems(team)
     sizes = len(output.tensors), output.nbytes
     return Conversion(

@@ -39,11 +39,13 @@ class _Watched(LazyTensor):
 
     def __init__(self, source: LazyTensor) -> None:
         self.sources, self.shape, self.dtype, self.found = [source], source.shape, source.dtype, NonFinite([])
+        self.non_finite_blocks = 0
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         self.sources[0].read_into(box, out, sparse)
         if not finite_and_zero(out.contiguous())[0]:
             self.found.add(widened(out))
+            self.non_finite_blocks += 1
 
 
 class Watch:
@@ -62,6 +64,10 @@ class Watch:
         once = {id(each): _Watched(each) for each in floats.values()}  # tied weights stay one tensor
         self._watched = {name: once[id(each)] for name, each in floats.items()}
         self.checkpoint = replace(source, tensors={**source.tensors, **self._watched})
+
+    @property
+    def non_finite_blocks(self) -> int:
+        return sum(each.non_finite_blocks for each in self._watched.values())
 
     def problems(self, team: Team) -> list[str]:
         """Collective."""
