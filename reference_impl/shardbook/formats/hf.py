@@ -69,7 +69,7 @@ def _named_files(folder: Location) -> Iterator[str]:
     """The shards that an index lists, and for a model with its own code, the modules that transformers loads."""
     for index in (name for name in _ENTRY_POINTS if name.endswith(".json")):
         if isinstance(shards := _settings(folder, index).get("weight_map"), dict):
-            yield from filter(re.compile(r"[\w-][\w.-]*\.(safetensors|bin)").fullmatch, map(str, shards.values()))
+            yield from filter(re.compile(r"[\w-][\w.-]*\.(safetensors|bin)").fullmatch, {*map(str, shards.values())})
     modules = re.findall(r"'(\w+)\.\w+'", str(_settings(folder, CONFIG).get("auto_map")))
     for module in modules:
         if (folder / f"{module}.py").is_file():

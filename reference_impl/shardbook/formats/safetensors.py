@@ -65,14 +65,16 @@ def read_tensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, str]]:
         metadata = dict(header.pop("__metadata__", None) or {})
         crcs = _stored_crcs(file, raw, metadata)
         tensors: dict[str, LazyTensor] = {}
-        position = 0
+        position, label = 0, str(file)
         for index, (name, entry) in enumerate(sorted(header.items(), key=lambda item: item[1]["data_offsets"])):
             start, stop = entry["data_offsets"]
             if entry["dtype"] not in _DTYPES:
                 flaw = "needs PyTorch 2.7 or later" if entry["dtype"] == "F8_E8M0" else "is not supported"
                 raise CheckpointError(f"{name!r} in {file} has the dtype {entry['dtype']!r}, which {flaw}.")
             record = Record(file, 8 + length + position, int(stop - start), crcs[index] if crcs else None, name)
-            tensor = StoredTensor(record, checked_shape(entry["shape"], f"{name!r} in {file}"), _DTYPES[entry["dtype"]])
+            tensor = StoredTensor(
+                record, checked_shape(entry["shape"], f"{name!r} in {label}"), _DTYPES[entry["dtype"]]
+            )
             if start != position or tensor.nbytes != record.length:
                 raise ValueError(f"the byte range of {name!r} does not match its shape and its neighbours")
             tensors[name], position = tensor, position + record.length
@@ -117,12 +119,13 @@ def write_tensors(
         entries[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
         position += tensor.nbytes
 
+    listed = json.dumps(entries, separators=(",", ":"))[1:]
+
     def header(crcs: list[int]) -> bytes:
         metadata = {"format": "pt", _TENSOR_CRCS: " ".join(f"{crc:08x}" for crc in crcs)}
         if notes:
             metadata[_NOTES] = json.dumps(notes)
-        text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":"))
-        rest = text.removeprefix('{"__metadata__":{').encode()
+        rest = (json.dumps(metadata, separators=(",", ":"))[1:] + "," * bool(entries) + listed).encode()
         rest += b" " * (-(len(_header_start("0" * 8)) + len(rest)) % 8)
         encoded = _header_start(f"{Digest.of(rest).crc:08x}") + rest
         return len(encoded).to_bytes(8, "little") + encoded

@@ -103,8 +103,9 @@ def same_values(first: LazyTensor, second: LazyTensor) -> bool:
     """Whether two tensors are equal. It reads both, up to the first difference."""
     if first is second or first.shape != second.shape:
         return first is second
-    pairs = ((block, second.read_box(box).to(first.dtype)) for box, block in first.blocks())
-    return all(torch.equal(a, b) or bytes_of(a) == bytes_of(b) for a, b in pairs)  # NaN equals nothing
+    pairs = ((block, second.read_box(box).to(first.dtype)) for box, block in first.blocks(1 << 19))
+    # Comparing bytes is several times quicker, and finds NaN equal to itself. The values settle zeros of either sign.
+    return all(bytes(bytes_of(a)) == bytes(bytes_of(b)) or torch.equal(a, b) for a, b in pairs)
 
 
 def _numbered(name: str, index: Iterable[int]) -> str:

@@ -1,6 +1,5 @@
 """Weights that are codes, and the scales that give them their values."""
 
-import functools
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -210,13 +209,15 @@ def _scaled(name: str, codes: LazyTensor, scale: LazyTensor, block: Shape) -> La
     """`codes` times the scale of their `block`, in float32. A read takes only the scales that it needs."""
     if not (scale.dtype.is_floating_point or scale.dtype == torch.uint8) or is_packed(scale.dtype):
         raise CheckpointError(f"The scale of {name}, {scale}, holds neither floats nor E8M0 exponents.")
-    warn_once = functools.cache(warn)
+    has_warned = False
 
     def compute(box: Box) -> torch.Tensor:
+        nonlocal has_warned
         covered = _blocks_under(box, block)
         steps = float_values(scale.read_box(covered))
-        if not steps.isfinite().all():
-            warn_once(f"{name} has a scale that is NaN or Inf, and so are the values of that block.")
+        if not (has_warned or steps.isfinite().all()):
+            has_warned = True
+            warn(f"{name} has a scale that is NaN or Inf, and so are the values of that block.")
         # The last axis goes first, while there are few rows to spread.
         for axis in reversed(range(codes.ndim)):
             if 1 < covered.shape[axis] < box.shape[axis]:

@@ -18,7 +18,8 @@ def padded_rows(size: int, multiple: int) -> int:
 
 def with_rows(tensors: Mapping[str, LazyTensor], rows: int) -> Tensors:
     """Megatron weights, in any spelling, with the embedding and the output layer cropped or padded to `rows`."""
-    changed = {id(each): resized(each, 0, rows) for name, each in tensors.items() if respelled(name) in _PER_TOKEN}
+    names = (name for name in tensors if "experts." not in name and respelled(name) in _PER_TOKEN)  # most are experts
+    changed = {id(tensors[name]): resized(tensors[name], 0, rows) for name in names}
     return {name: changed.get(id(tensor), tensor) for name, tensor in tensors.items()}
 
 

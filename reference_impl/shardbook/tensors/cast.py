@@ -11,6 +11,7 @@ from shardbook.tensors.lazy import Computed, LazyTensor
 from shardbook.tensors.memory import dtype_name, is_packed
 
 
+@functools.cache
 def _range(dtype: torch.dtype) -> tuple[float, float, float]:
     """The lowest, the highest and the smallest positive value of a real dtype."""
     if dtype.is_floating_point:
@@ -67,21 +68,20 @@ def checked_cast(tensor: LazyTensor, dtype: torch.dtype, name: str) -> LazyTenso
     """As ``tensor.to(dtype)``, but reading it raises if a value overflows, and warns if all values become zero."""
     if not is_narrowing(tensor.dtype, dtype, name):
         return tensor.to(dtype)
+    has_looked = False
 
     def compute(box: Box) -> torch.Tensor:
+        nonlocal has_looked
         values = tensor.read_box(box)
         result, check = values.to(dtype), CastCheck()
         check.add(result, lambda: values)
         if check.overflowed:
             raise CheckpointError(f"{name} has values too large for {dtype_name(dtype)}. Choose a wider --dtype.")
-        if check.flushed:
-            warn_if_all_flushed()
+        if check.flushed and not has_looked:
+            # Readers take blocks in any order, or only some, so look through the tensor here until a value survives.
+            has_looked = True
+            if not any(block.to(dtype).double().any() for _, block in tensor.blocks()):
+                warn(f"Every value of {name} became zero in {dtype_name(dtype)}. Choose a wider --dtype.")
         return result
-
-    @functools.cache
-    def warn_if_all_flushed() -> None:
-        # Readers take blocks in any order, or only some, so look through the tensor here until a value survives.
-        if not any(block.to(dtype).double().any() for _, block in tensor.blocks()):
-            warn(f"Every value of {name} became zero in {dtype_name(dtype)}. Choose a wider --dtype.")
 
     return Computed(tensor.shape, dtype, compute, [tensor])

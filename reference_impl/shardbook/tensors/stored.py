@@ -42,14 +42,14 @@ class StoredTensor(Strided):
         self.strides = row_major_strides(shape) if strides is None else strides
         self._block_bytes = record.file.block_bytes
         if 0 not in shape:
-            needed = (start + span(shape, self.strides)) * dtype.itemsize
+            needed = (start + (math.prod(shape) if strides is None else span(shape, strides))) * dtype.itemsize
             if needed > record.length or start < 0 or min(self.strides, default=0) < 0:
                 raise DamagedCheckpointError(
                     f"{record.file} is damaged: {record.name!r} of shape {shape} needs {needed:,} bytes, "
                     f"but {record.length:,} are stored."
                 )
-            # Stride 0 lets a few stored bytes stand for any number of elements.
-            limits.enforce(f"The expanded size of a tensor in {record.file}", self.nbytes, max(needed, 1 << 28))
+            if strides is not None:  # stride 0 lets a few stored bytes stand for any number of elements
+                limits.enforce(f"The expanded size of a tensor in {record.file}", self.nbytes, max(needed, 1 << 28))
 
     def _read_flat(self, start: int, out: torch.Tensor, sparse: bool) -> None:
         self.record.read_into(start * self.dtype.itemsize, bytes_of(out))

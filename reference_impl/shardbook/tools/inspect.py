@@ -16,6 +16,7 @@ from typing import Any
 from shardbook.checkpoint import Checkpoint
 from shardbook.drawing import Layout, draw
 from shardbook.errors import CheckpointError, describe_os_error, printable, some
+from shardbook.gc_pause import without_collections
 from shardbook.geometry import Box, Shape
 from shardbook.models import adapters, opening
 from shardbook.models.dialects import trainer
@@ -149,10 +150,10 @@ def inspect(
         raise CheckpointError(
             f"Cannot draw into {printable(plot)}: its name must end in one of {some(_PICTURE_TYPES)}."
         )
-    with tables_in(family):
+    with tables_in(family), without_collections(lasting=True):
         checkpoint = opening.open(path)
         model, arguments = summary_of(checkpoint), trainer.arguments(checkpoint)
-    summaries = _summaries(checkpoint.tensors)
+        summaries = _summaries(checkpoint.tensors)
     chosen = summaries if tensors is None else _matching(summaries, tensors)
     if plot is not None:
         _plot(checkpoint, chosen, Path(plot).expanduser())

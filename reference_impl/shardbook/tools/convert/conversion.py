@@ -143,7 +143,7 @@ def convert(
         CheckpointError: If the source is damaged, or the target cannot express it.
     """
     team, ledger = (team or Team()).for_long_jobs(), Ledger()
-    with team.together(), tables_in(family), without_collections():
+    with team.together(), tables_in(family), without_collections(lasting=True):
         target = target_named(to, tp=tp, pp=pp, ep=ep, max_shard_size=max_shard_size, tokenizer=tokenizer)
         if tp is not None or pp is not None:
             tp, pp = tp or 1, pp or 1
