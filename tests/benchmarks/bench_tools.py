@@ -1,6 +1,7 @@
-"""Time verify, convert and average beside plain reading of their inputs and writing of their output, on one core.
+"""Time verify, convert and average beside plain reading of their inputs and writing of their output.
 
-Each call is a forked process that has already imported the package, so its peak memory is its own.
+The plain I/O has one thread. Each call is a forked process that has already imported the package, so its peak
+memory is its own.
 """
 
 import argparse
@@ -72,10 +73,11 @@ def main():
     parser.add_argument("--storage", choices=STORAGE, default="tmpfs")
     parser.add_argument("--gibibytes", type=int, default=1)
     parser.add_argument("--inputs", type=int, default=4, help="how many checkpoints to average")
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", help="a file of figures to update")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
+    torch.set_num_threads(arguments.threads)
 
     Path(STORAGE[arguments.storage]).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=STORAGE[arguments.storage]) as scratch:

@@ -1,5 +1,6 @@
 """The arithmetic of averaging: a lazy weighted mean, summed in float64 and rounded once."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,10 @@ from shardbook.tools.scanning import finite_and_zero, first_where
 
 # Clearing these leaves 13 significant bits: two more than float16 has, and few enough for any float32 to hold.
 _LOW_BITS = (1 << 40) - 1
+#: How many values are summed at a time by each of PyTorch's threads, so that all steps stay in a core's own cache.
+_CACHED_ELEMENTS = 1 << 16
+#: The inputs share the room of this many blocks.
+_BLOCKS_HELD = 8
 
 
 def round_into(out: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -> None:
@@ -27,7 +32,7 @@ def round_into(out: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -
 
 
 class Mean(LazyTensor):
-    """The weighted sum of `sources` over `divisor`. It holds one block of one source at a time."""
+    """The weighted sum of `sources` over `divisor`. The more there are, the less of each it holds at a time."""
 
     def __init__(
         self,
@@ -40,32 +45,39 @@ class Mean(LazyTensor):
         block_elements: int,
     ) -> None:
         self.sources, self.shape, self.dtype, self._divisor = sources, sources[0].shape, dtype, divisor
+        # Halving is exact, and multiplying is three times as fast as dividing.
+        self._factor = 1 / divisor if math.frexp(divisor)[0] == 0.5 else None
         self._name, self._labels, self._weights, self._block_elements = name, labels, weights, block_elements
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        elements = min(box.numel, self._block_elements)
-        wide = torch.complex128 if self.dtype.is_complex else torch.float64
-        totals, terms = torch.empty((2, elements), dtype=wide, device="cpu")
-        dtypes = {self.dtype, *(source.dtype for source in self.sources)}
-        buffers = {dtype: torch.empty(elements, dtype=dtype, device="cpu") for dtype in dtypes}
+        elements = min(box.numel, max(1, _BLOCKS_HELD * self._block_elements // len(self.sources)))
+        dtypes = [self.dtype, *(source.dtype for source in self.sources)]
+        buffers = [torch.empty(elements, dtype=dtype, device="cpu") for dtype in dtypes]
         # Going down the columns of a transposed input takes longer stretches of each stored row.
         order = range(self.ndim)[:: -1 if box.numel > elements and self.is_transposed else 1]
         for block in (each.permuted(order) for each in box.permuted(order).blocks(elements)):
-            total, term = (each[: block.numel].view(block.shape) for each in (totals, terms))
-            narrow = {dtype: buffer[: block.numel].view(block.shape) for dtype, buffer in buffers.items()}
-            for index, (source, weight) in enumerate(zip(self.sources, self._weights, strict=True)):
-                source.read_into(block, narrow[source.dtype])
-                if index:
-                    total.add_(term.copy_(narrow[source.dtype]), alpha=weight)
-                elif weight == 1:
-                    total.copy_(narrow[source.dtype])
-                else:
-                    total.copy_(narrow[source.dtype]).mul_(weight)
-            round_into(narrow[self.dtype], total.div_(self._divisor), term)
+            mean, *inputs = (buffer[: block.numel].view(block.shape) for buffer in buffers)
+            for source, values in zip(self.sources, inputs, strict=True):
+                source.read_into(block, values)
+            self._sum_into(mean, inputs)
             # NaN and Inf survive any sum, so one look at the result serves for all the inputs.
-            if not finite_and_zero(narrow[self.dtype])[0]:
-                self._keep_shared_infinities(block, narrow[self.dtype])
-            out[block.relative_to(box).slices].copy_(narrow[self.dtype])
+            if not finite_and_zero(mean)[0]:
+                self._keep_shared_infinities(block, mean)
+            out[block.relative_to(box).slices].copy_(mean)
+
+    def _sum_into(self, mean: torch.Tensor, inputs: list[torch.Tensor]) -> None:
+        length = min(mean.numel(), self._block_elements, _CACHED_ELEMENTS * torch.get_num_threads())
+        wide = torch.complex128 if self.dtype.is_complex else torch.float64
+        total, term = torch.empty((2, length), dtype=wide, device="cpu")
+        for part, first, *others in zip(*(each.view(-1).split(length) for each in (mean, *inputs)), strict=True):
+            if len(part) < length:
+                total, term = total[: len(part)], term[: len(part)]
+            total.copy_(first)
+            if self._weights[0] != 1:
+                total.mul_(self._weights[0])
+            for values, weight in zip(others, self._weights[1:], strict=True):
+                total.add_(term.copy_(values), alpha=weight)
+            round_into(part, total.mul_(self._factor) if self._factor else total.div_(self._divisor), term)
 
     def _keep_shared_infinities(self, block: Box, mean: torch.Tensor) -> None:
         """Where all the inputs hold the same infinity, as masks do, so does `mean`. Refuse any other NaN or Inf."""
