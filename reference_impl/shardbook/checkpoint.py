@@ -113,7 +113,7 @@ class Checkpoint:
     format: str
     #: The tensors by stored name, in their logical, global shapes.
     tensors: Mapping[str, LazyTensor]
-    #: The state that is not sharded: arguments, counters, schedules.
+    #: The state that is not sharded: arguments, counters, schedules. A large tensor in it may be lazy, like `tensors`.
     common: dict[Any, Any] = field(default_factory=dict)
     #: The sharded objects, by names like ``rng_state/shard_0_2``.
     objects: Objects = field(default_factory=Objects)

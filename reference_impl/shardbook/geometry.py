@@ -76,13 +76,20 @@ class Box(NamedTuple):
         inner = self.shape[axis + 1 :]
         step = 1 + (max_span - span(inner, strides[axis + 1 :])) // max(strides[axis], 1)
         end = self.end
-        for leading in itertools.product(*map(range, self.offset[:axis], end[:axis])):
+        for leading in grid(*map(range, self.offset[:axis], end[:axis])):
             for start in range(self.offset[axis], end[axis], step):
                 offset = (*leading, start, *self.offset[axis + 1 :])
                 yield Box(offset, (*(1,) * axis, min(step, end[axis] - start), *inner))
 
     def __str__(self) -> str:
         return "[" + ", ".join(f"{start}:{stop}" for start, stop in zip(self.offset, self.end, strict=True)) + "]"
+
+
+def grid(*axes: range) -> Iterator[Shape]:
+    """As ``itertools.product``, which would first list each axis, however long a file says that it is."""
+    if not axes:
+        return iter([()])
+    return ((*outer, index) for outer in grid(*axes[:-1]) for index in axes[-1])
 
 
 def row_major_strides(shape: Sequence[int]) -> Shape:

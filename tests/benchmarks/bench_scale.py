@@ -14,13 +14,19 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from benchmarks.saving.running import record
+from shardbook import dist_checkpointing
 from shardbook.dist_checkpointing import ShardedTensor
 from shardbook.dist_checkpointing.validation import check_claims, claims_of
 from shardbook.formats.distributed import torch_dist
+from shardbook.formats.distributed.folder import COMMON, MARKER, CheckpointingConfig
+from shardbook.storage.location import locate
+from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.sink import Digest
 from shardbook.tools.inspect import inspect
 
 TP, PP, LAYERS, HIDDEN, FFN, VOCABULARY = 8, 16, 126, 16_384, 53_248, 128_256
@@ -103,15 +109,31 @@ def index(written, folder):
     (folder / torch_dist.INDEX).write_bytes(torch_dist.build_index([pickle.loads(message) for message in written])[0])
 
 
+def seal(folder):
+    """The other files of a save. The manifest lists every data file, as a real one does."""
+    torch.save({}, folder / COMMON)
+    output = Output(locate(folder))
+    output.written = {path.name: Digest(path.stat().st_size, 0) for path in folder.glob("*.distcp")}
+    output.written[torch_dist.INDEX] = Digest.of((folder / torch_dist.INDEX).read_bytes())
+    output.write_marker(MARKER, CheckpointingConfig("torch_dist").encode())
+    output.seal({})
+
+
+def load(folder, wanted):
+    """All of one rank's `load` but the reading of tensor data. It leads, so it also checks the index's CRC."""
+    with mock.patch("shardbook.dist_checkpointing.reading.fetch"):
+        dist_checkpointing.load(wanted, folder, validate_access_integrity=False)
+
+
 def read_index(folder):
-    shards = torch_dist.TorchDistShards(folder)
+    shards = torch_dist.TorchDistShards(folder, for_tools=True)
     for key in shards.described:
         shards.tensor(key)
 
 
 def simulate(ranks):
-    from shardbook.storage.location import locate
-
+    dp = ranks // (TP * PP)
+    wanted = dict(enumerate(shards(TP // 2, PP // 2, dp // 2, dp)))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         claims, written, chunks = messages(folder, ranks)
@@ -120,9 +142,15 @@ def simulate(ranks):
         steps = {
             "validate": (*measured(validate, claims), traffic[0]),
             "write the index": (*measured(index, written, folder), traffic[1]),
-            "read the index": (*measured(read_index, locate(folder)), None),
+        }
+        measured(seal, folder)
+        steps |= {
+            "plan one rank's load": (*measured(load, folder, wanted), None),
+            "read the whole index": (*measured(read_index, locate(folder)), None),
             "inspect": (*measured(inspect, folder), None),
         }
+        (folder / MANIFEST).unlink()  # which leaves only the pickle, as when Megatron wrote it
+        steps["plan it from the pickle"] = (*measured(load, folder, wanted), None)
         return {"chunks": chunks, "index_mib": round(os.path.getsize(folder / torch_dist.INDEX) / 2**20, 1), **steps}
 
 
@@ -137,7 +165,7 @@ def main():
         for step, (seconds, mebibytes, traffic) in list(results.items())[2:]:
             sent = "" if traffic is None else f", {traffic} MiB sent to the leader"
             each = seconds / results["chunks"] * 1e6
-            print(f"  {step:<16}{seconds:7.2f} s, {each:5.1f} us a chunk, {mebibytes} MiB{sent}")
+            print(f"  {step:<24}{seconds:7.2f} s, {each:5.1f} us a chunk, {mebibytes} MiB{sent}")
         record(arguments.json, {f"{ranks} simulated ranks": results})
 
 

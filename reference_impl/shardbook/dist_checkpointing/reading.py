@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from shardbook.dist_checkpointing.fetching import Read, fetch
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from shardbook.errors import CheckpointError, parsing, some, warn
 from shardbook.formats.distributed.folder import Shards
+from shardbook.geometry import Box, Shape
 from shardbook.team import Team
 from shardbook.tensors import BLOCK_BYTES, Mosaic, dtype_name, flat_views, is_opaque
 from shardbook.tensors.cast import CastCheck, is_narrowing
@@ -25,10 +26,7 @@ def read_tensors(
     together cover each tensor, so that the other ranks need not check CRCs.
     """
     with team.together(), torch.no_grad():
-        with parsing(stored.folder, "a distributed checkpoint"):
-            tensors = {key: _look_up(key, stored) for key in dict.fromkeys(shard.key for shard in wanted)}
-        for shard in wanted:
-            _require_same_shape(shard, tensors[shard.key])
+        tensors = look_up(wanted, stored)
         narrowed = {each.key for each in wanted if is_narrowing(tensors[each.key].dtype, each.dtype, each.key)}
         team.from_leader(lambda: None)  # no rank changes a tensor unless all can go ahead
         results = [destination(shard) for shard in wanted]
@@ -64,19 +62,23 @@ def destination(shard: ShardedTensor) -> torch.Tensor:
     return shard.data.detach() if shard.data.requires_grad else shard.data
 
 
-def _look_up(key: str, stored: Shards) -> Mosaic:
-    if key not in stored.described:
-        raise not_stored(key, stored.described)
-    return stored.tensor(key)
+def look_up(wanted: Sequence[ShardedTensor], stored: Shards) -> dict[str, Mosaic]:
+    """By key, as much of each stored tensor as these shards need."""
+    boxes: dict[str, list[Box]] = {}
+    with parsing(stored.folder, "a distributed checkpoint"):
+        for shard in wanted:
+            if shard.key not in stored.described:
+                raise not_stored(shard.key, stored.described)
+            _require_same_shape(shard, stored.described[shard.key][0])
+            boxes.setdefault(shard.key, []).extend(shard.boxes)
+        return {key: stored.tensor_for(key, each) for key, each in boxes.items()}
 
 
-def _require_same_shape(shard: ShardedTensor, tensor: Mosaic) -> None:
-    if tensor.shape == tuple(shard.global_shape) or (
-        shard.allow_shape_mismatch and tensor.ndim == len(shard.global_shape)
-    ):
+def _require_same_shape(shard: ShardedTensor, shape: Shape) -> None:
+    if shape == tuple(shard.global_shape) or (shard.allow_shape_mismatch and len(shape) == len(shard.global_shape)):
         return
     raise CheckpointError(
-        f"{shard.key!r} is stored with the global shape {tensor.shape}, but asked for as {tuple(shard.global_shape)}. "
+        f"{shard.key!r} is stored with the global shape {shape}, but asked for as {tuple(shard.global_shape)}. "
         "If only padding differs, set allow_shape_mismatch=True."
     )
 
@@ -96,7 +98,7 @@ def _warn_of_spoilt_values(plans: list[tuple[ShardedTensor, list[Read]]]) -> Non
             warn(f"All this rank's values of {key!r} became zero in {dtype_name(dtype)}. Load it in a wider dtype.")
 
 
-def read_object(wanted: ShardedObject, stored: dict[str, Any]) -> Any:
+def read_object(wanted: ShardedObject, stored: Mapping[str, Any]) -> Any:
     """The stored value of one cell. `stored` holds saved objects by name."""
     name = wanted.unique_key
     if name not in stored and tuple(wanted.global_shape) == (1,) and wanted.key in stored:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from shardbook import limits
 from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, is_main_replica
 from shardbook.errors import ChangedError, CheckpointError, some
 from shardbook.formats.distributed.folder import COMMON
@@ -100,6 +101,7 @@ def check_claims(claims_by_rank: list[Claims]) -> list[None]:
                     f"but {shape} of {dtype} on rank {rank}."
                 )
             held.setdefault(key, []).extend([(rank, box) for box in boxes])
+    limits.enforce("The number of chunks", sum(map(len, held.values())), limits.CHUNKS)  # before any is written
     sound: set[tuple[Shape, tuple[Any, ...]]] = set()  # most tensors are cut like some other
     for key, (_, shape, _) in described.items():
         layout = (shape, tuple(held[key]))

@@ -18,12 +18,16 @@ import torch
 from shardbook import limits
 from shardbook.errors import printable
 
+_HASHED_ITEMS = 32
+
 
 class Placeholder:
     """What a pickle said about an object whose class we do not run. Shardbook's writers save it back unchanged.
 
     Attributes of the state can be read as attributes of the placeholder.
     """
+
+    __slots__ = ("__dict__", "__weakref__", "__kept_hash__")  # a name that `__getattr__` does not look for
 
     def __init__(
         self, module: str, qualname: str, made_by: Literal["name", "call", "new"] = "name", args: tuple[Any, ...] = ()
@@ -52,12 +56,32 @@ class Placeholder:
         return vars(self) == vars(other)
 
     def __hash__(self) -> int:
-        return hash(vars(self).get("qualname"))
+        # Kept, because in a cycle a placeholder becomes a key before it gets its state.
+        if not hasattr(self, "__kept_hash__"):
+            self.__kept_hash__ = id(self)
+            if vars(self) and self.state is None:
+                parts = self.qualname, self.args, self.kwargs, self.list_items, self.dict_items
+                self.__kept_hash__ = hash(tuple(map(_rough_hash, parts)))
+        return self.__kept_hash__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)  # without the hash, which holds only in this process
 
     def __repr__(self) -> str:
         simple = all(isinstance(arg, int | float | str) for arg in self.args)
         arguments = f"({', '.join(map(repr, self.args))})" if self.args and simple else ""
         return f"<inert {printable(self.name)}{arguments}>"
+
+
+def _rough_hash(value: Any, depth: int = 2) -> int:
+    """A hash on which equal values agree, even lists and dicts. It looks at only so much of those."""
+    with contextlib.suppress(TypeError):
+        return hash(value)
+    if depth and isinstance(value, dict | set) and len(value) <= _HASHED_ITEMS:
+        return sum(_rough_hash(item, depth) for item in (value.items() if isinstance(value, dict) else value))
+    if depth and isinstance(value, list | tuple):
+        return hash(tuple(_rough_hash(item, depth - 1) for item in value[:_HASHED_ITEMS]))
+    return 0
 
 
 def _children(value: Any) -> list[Any]:
@@ -310,8 +334,10 @@ class Unpickler(pickle._Unpickler):
             raise pickle.UnpicklingError(f"it adds items to a {type(target).__name__}")
         return target
 
-    def _bytearray(self) -> None:
-        self.stack.append(bytearray(self.read(min(int.from_bytes(self.read(8), "little"), limits.PICKLE_BYTES))))
+    def _long_value(self) -> bytes:
+        length = int.from_bytes(self.read(8), "little")
+        limits.enforce(f"The size of a value in {self._source}", length, limits.PICKLE_BYTES)
+        return self.read(length)
 
     def _measure_tuple(self) -> None:
         """Bound a tuple before it can become a key: hashing recurses through it with no limit of its own."""
@@ -339,7 +365,9 @@ _INSTRUCTIONS: dict[bytes, Callable[[Any], None]] = {
     pickle.NEWOBJ: Unpickler._new,
     pickle.NEWOBJ_EX: Unpickler._new_with_keywords,
     pickle.BUILD: Unpickler._build,
-    pickle.BYTEARRAY8: Unpickler._bytearray,
+    pickle.BYTEARRAY8: lambda machine: machine.stack.append(bytearray(machine._long_value())),
+    pickle.BINBYTES8: lambda machine: machine.stack.append(machine._long_value()),
+    pickle.BINUNICODE8: lambda machine: machine.stack.append(machine._long_value().decode("utf-8", "surrogatepass")),
     pickle.APPEND: lambda machine: machine._extend([machine.stack.pop()]),
     pickle.APPENDS: lambda machine: machine._extend(machine.pop_mark()),
     pickle.SETITEM: lambda machine: machine._update([machine.stack.pop(-2), machine.stack.pop()]),

@@ -33,14 +33,16 @@ class ZipReader:
         self.entries = {entry.filename.partition("/")[2]: entry for entry in self._zip.infolist()}
         # With torch.serialization.set_crc32_options(False), every CRC is stored as zero.
         self._has_crcs = any(entry.CRC for entry in self.entries.values())
+        # Entries may overlap in the file, so it is their sum that must be in proportion.
+        unpacked = sum(entry.file_size for entry in self.entries.values() if entry.compress_type != zipfile.ZIP_STORED)
+        limits.enforce(f"The unpacked size of {file}", unpacked, limits.DECOMPRESSION_RATIO * file.size)
 
     def record(self, name: str) -> Record:
         with parsing(self.file, "a torch.save archive"):
             if (entry := self.entries.get(name)) is None:
                 raise ValueError(f"it has no entry {name}")
             if entry.compress_type != zipfile.ZIP_STORED:  # someone zipped it again
-                limit = min(limits.PICKLE_BYTES, limits.DECOMPRESSION_RATIO * self.file.size)
-                limits.enforce(f"The unpacked size of {name} in {self.file}", entry.file_size, limit)
+                limits.enforce(f"The unpacked size of {name} in {self.file}", entry.file_size, limits.PICKLE_BYTES)
                 with self._zip.open(entry) as stream:
                     data = stream.read(entry.file_size)
                 return Record(MemoryFile(self.file.label, data), 0, len(data), entry.CRC, name)

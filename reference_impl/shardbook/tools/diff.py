@@ -15,6 +15,7 @@ import torch
 
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, printable, some
+from shardbook.formats.torchfile.state_dicts import known_to_differ
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
 from shardbook.geometry import Box
 from shardbook.models import opening
@@ -25,7 +26,7 @@ from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.storage.location import PathLike
 from shardbook.storage.unpickle import Placeholder
 from shardbook.team import Team
-from shardbook.tensors import Computed, LazyTensor, dtype_name, finish_checks
+from shardbook.tensors import Computed, LazyTensor, Unreadable, as_lazy, dtype_name, finish_checks
 from shardbook.text import count, format_table
 from shardbook.tools.alignment import aligned, is_extra_state, layers_of
 from shardbook.tools.other_files import file_names, name_files
@@ -336,6 +337,10 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
 
 
 def _same(x: Any, y: Any) -> bool:
+    if isinstance(x, LazyTensor) or isinstance(y, LazyTensor):  # too large to have been read with the rest
+        if not all(isinstance(each, LazyTensor | torch.Tensor) and not isinstance(each, Unreadable) for each in (x, y)):
+            return False
+        return not known_to_differ(as_lazy(x, "common state"), as_lazy(y, "common state"), read=True)
     if isinstance(x, torch.Tensor | np.ndarray) or isinstance(y, torch.Tensor | np.ndarray):
         return type(x) is type(y) and x.shape == y.shape and x.tolist() == y.tolist()
     if isinstance(x, io.BytesIO) and isinstance(y, io.BytesIO):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardbook import limits
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some, warn
 from shardbook.formats import registry
@@ -104,7 +105,9 @@ def _require_complete(union: UnionLocation) -> None:
     """Where an index lists the files, name all that are missing; opening would stop at the first."""
     listed = set(Manifest.read(union).files)
     if (union / INDEX).is_file():
-        metadata = dcp_metadata.decode((union / INDEX).file().read_bytes(), union / INDEX)
+        index = (union / INDEX).file()
+        limits.enforce(f"The size of {index}", index.size, limits.PICKLE_BYTES)
+        metadata = dcp_metadata.decode(index.read_bytes(), union / INDEX)
         spans = [*metadata.objects.values(), *(chunk[1] for entry in metadata.tensors.values() for chunk in entry[2])]
         listed |= {str(span[0]) for span in spans}
     if missing := sorted(name for name in listed if not (union / name).is_file()):

@@ -82,7 +82,7 @@ def _main_replicas(sharded_state_dict: ShardedStateDict) -> tuple[list[Piece], d
         if not is_main_replica(shard.replica_id):
             continue
         if isinstance(shard, ShardedObject):
-            objects[shard.unique_key] = object_bytes(shard.data, in_list=True)
+            objects[shard.unique_key] = object_bytes(shard.data)
             continue
         data, flat = shard.data, shard.flattened_range
         if data is None or data.is_meta or data.layout != torch.strided or data.is_quantized:

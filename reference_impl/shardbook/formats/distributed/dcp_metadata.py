@@ -4,9 +4,9 @@ import functools
 import itertools
 import pickle
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -21,8 +21,18 @@ from shardbook.tensors import checked_shape, dtype_name
 Span = tuple[str, int, int]
 #: A chunk's place in its tensor, and where it is stored.
 Chunk = tuple[Box, Span]
+
+
+class Chunks(Protocol):
+    """A list of chunks, or something that stands for one."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Chunk]: ...
+
+
 #: A tensor's shape, dtype and chunks.
-TensorEntry = tuple[Shape, torch.dtype, list[Chunk]]
+TensorEntry = tuple[Shape, torch.dtype, Chunks]
 
 _EXPECTED_NAMES = (
     "torch.distributed.checkpoint.",
@@ -59,7 +69,11 @@ def decode(data: bytes, source: object) -> Metadata:
         foreign = sorted(name for name in names if not name.startswith(_EXPECTED_NAMES) and name.count(".") > 0)
         if not hasattr(root, "state_dict_metadata"):
             raise ValueError(f"it holds no list of tensors; it names {foreign[:5]}, none of which was run")
-        limits.enforce(f"The number of chunks in {source}", len(root.storage_data), limits.CHUNKS)
+        # Tensors can share one list of chunks, but each real chunk takes some bytes of its own.
+        listed = sum(len(getattr(entry, "chunks", ())) for entry in root.state_dict_metadata.values())
+        limits.enforce(
+            f"The number of chunks in {source}", max(listed, len(root.storage_data)), min(limits.CHUNKS, len(data))
+        )
         spans: dict[tuple[str, Any], Span] = {}
         for index, stored in root.storage_data.items():
             if getattr(stored, "transform_descriptors", None):
@@ -89,20 +103,21 @@ def decode(data: bytes, source: object) -> Metadata:
 
 def merged(indexes: Sequence[Metadata], source: object) -> Metadata:
     """One index from those that each rank wrote of its own items, as with ``use_collectives=False``."""
-    whole, seen, repeated = Metadata(), set(), set()
+    whole, repeated = Metadata(), set()
+    spans: dict[str, dict[Box, Span]] = {}
     for index in indexes:
         for key, (shape, dtype, chunks) in index.tensors.items():
-            known = whole.tensors.setdefault(key, (shape, dtype, []))
-            if known[:2] != (shape, dtype):
+            known = spans.setdefault(key, {})
+            if whole.tensors.setdefault(key, (shape, dtype, known.items()))[:2] != (shape, dtype):
                 raise CheckpointError(f"The ranks of {source} each saved a different tensor as {key!r}.")
             for box, span in chunks:
-                if (key, box) in seen:
+                if box in known:
                     repeated.add(key)
-                else:
-                    seen.add((key, box))
-                    known[2].append((box, span))
-        repeated |= whole.objects.keys() & index.objects.keys()
-        whole.objects = index.objects | whole.objects
+                known.setdefault(box, span)
+        for key, span in index.objects.items():
+            if key in whole.objects:
+                repeated.add(key)
+            whole.objects.setdefault(key, span)
         whole.attributes |= index.attributes
         whole.foreign = sorted({*whole.foreign, *index.foreign})
     whole.repeated = sorted(repeated)

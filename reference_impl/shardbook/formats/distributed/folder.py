@@ -2,19 +2,20 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from shardbook import limits
 from shardbook.checkpoint import Checkpoint, Dialect, Objects, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.formats.destination import Destination
 from shardbook.formats.format import Format, Found, Holds, unfinished
 from shardbook.formats.lightning.hyper_parameters import model_config
-from shardbook.formats.torchfile.loading import torch_load
+from shardbook.formats.torchfile.loading import load_state, torch_load
 from shardbook.formats.torchfile.saving import AnyTensor, torch_save
 from shardbook.formats.torchfile.state_dicts import recorded_step
 from shardbook.formats.writing import WriteOptions
@@ -22,7 +23,8 @@ from shardbook.formats.yaml_config import read_yaml
 from shardbook.geometry import Box, Shape
 from shardbook.storage.location import File, Location
 from shardbook.storage.output import Manifest, Output
-from shardbook.tensors import LazyTensor, Mosaic
+from shardbook.storage.unpickle import levels
+from shardbook.tensors import LazyTensor, Mosaic, records_of
 
 MARKER, COMMON = "metadata.json", "common.pt"
 #: A folder that Megatron does not look in, for the model's config and tokenizer.
@@ -92,8 +94,10 @@ class Shards(ABC):
     #: How much to read at a time, if not what suits the storage.
     block_bytes: int | None = None
 
-    def __init__(self, folder: Location, verify: bool = True) -> None:
+    def __init__(self, folder: Location, verify: bool = True, for_tools: bool = False) -> None:
         self.folder, self.verify = folder, verify
+        #: Tools leave large tensors of the common state and of objects in their files. A load returns real ones.
+        self.for_tools = for_tools
         self._lost: list[DamagedCheckpointError] | None = None
 
     @cached_property
@@ -112,13 +116,18 @@ class Shards(ABC):
     @abstractmethod
     def tensor(self, key: str) -> Mosaic: ...
 
+    def tensor_for(self, key: str, wanted: Sequence[Box]) -> Mosaic:
+        """As `tensor`, for a caller that will read nothing but the `wanted` boxes."""
+        return self.tensor(key)
+
     @abstractmethod
-    def objects(self) -> dict[str, SavedObject]: ...
+    def objects(self) -> Mapping[str, SavedObject]: ...
 
     def common(self) -> tuple[dict[Any, Any], File | None]:
         """The common state, and its file if it has one to itself."""
         file = (self.folder / COMMON).file()
-        return as_common_state(torch_load(file, verify=self.verify), file), file
+        load = load_state if self.for_tools else torch_load
+        return as_common_state(load(file, verify=self.verify), file), file
 
     def checkpoint(self, format: str, details: dict[str, str], problems: tuple[str, ...] = ()) -> Checkpoint:
         config = read_config(self.folder) or CheckpointingConfig(format)
@@ -161,6 +170,10 @@ class Shards(ABC):
             raise lost[0]
         return checkpoint
 
+    def _read_checked(self, name: str, limit: int) -> bytes:
+        limits.enforce(f"The size of {self.folder / name}", (self.folder / name).file().size, limit)
+        return self.manifest.read_checked(self.folder, name)
+
     def _data_file(self, name: str) -> File:
         file = (self.folder / name).file()
         file.block_bytes = self.block_bytes or file.block_bytes
@@ -196,6 +209,9 @@ def fill_shared(checkpoint: Checkpoint, output: Output, backend: str, options: W
     if not options.team.leads:
         return
     if checkpoint.saved_common and checkpoint.saved_common[0] is checkpoint.common:
+        unread = (each for level in levels(checkpoint.common) for each in level if isinstance(each, LazyTensor))
+        for record in records_of(unread):  # copying the file would not compare their CRCs
+            record.finish()
         output.copy(COMMON, checkpoint.saved_common[1])
     else:
         with output.create(COMMON) as sink:

@@ -3,8 +3,8 @@
 import math
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Checkpoint, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
-from shardbook.formats.distributed import dcp_metadata
+from shardbook.formats.distributed import chunk_table, dcp_metadata
 from shardbook.formats.distributed.dcp_item import Framings, Item
-from shardbook.formats.distributed.dcp_metadata import Span, TensorEntry
+from shardbook.formats.distributed.dcp_metadata import Chunk, Chunks, Span
 from shardbook.formats.distributed.folder import (
     COMMON,
     Piece,
@@ -30,18 +30,22 @@ from shardbook.formats.distributed.folder import (
 )
 from shardbook.formats.format import NONE, WHOLE, Format, Found
 from shardbook.formats.torchfile.loading import saved_object
-from shardbook.formats.torchfile.saving import object_bytes, write_archive
+from shardbook.formats.torchfile.saving import write_archive, write_object
 from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, flat_range_boxes
 from shardbook.storage.location import File, Location, MemoryFile
-from shardbook.storage.output import Output
+from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.sink import Sink
 from shardbook.storage.threads import in_threads
 from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, flat_views
+from shardbook.tensors.tiling import Tiling
 
 INDEX = ".metadata"
 _RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
 #: Where Megatron keeps the common state from 0.19 on.
 COMMON_OBJECT = "common_state/shard_0_1"
+#: With no more chunks than this for each box that a rank wants, listing them all costs less than searching.
+_FEW_CHUNKS = 16
 
 
 def detect(location: Location) -> Found:
@@ -67,7 +71,7 @@ def index_names(folder: Location) -> list[str]:
 
 
 def read(location: Location) -> Checkpoint:
-    shards = TorchDistShards(location)
+    shards = TorchDistShards(location, for_tools=True)
     problems = tuple(f"{location / INDEX} names {name}, which was not run." for name in shards.metadata.foreign)
     details = {"writer": shards.writer()}
     if shards.metadata.repeated:
@@ -92,11 +96,35 @@ class _Chunked(Mosaic):
         return dict(sorted(boxes.items()))
 
 
+class _Excerpt(Mosaic):
+    """A tensor of which only some tiles are known. It can be read where `Tiling.covers` says so."""
+
+    def __init__(self, dtype: torch.dtype, tiling: Tiling, tiles: list[Tile]) -> None:
+        self.shape, self.dtype, self._tiling, self.tiles = tiling.shape, dtype, tiling, tiles
+        self.sources = [tile.tensor for tile in tiles]
+
+
+class _OpenedOnDemand(Mapping[str, SavedObject]):
+    """Objects by name. Every rank may have saved one, and a rank that loads its own should not open all their files."""
+
+    def __init__(self, names: Iterable[str], open_object: Callable[[str], SavedObject]) -> None:
+        self._names, self._open = {name: name for name in names}, open_object
+
+    def __getitem__(self, name: str) -> SavedObject:
+        return self._open(self._names[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 class TorchDistShards(Shards):
     """The tensors and objects that a folder's index lists."""
 
-    def __init__(self, folder: Location, verify: bool = True) -> None:
-        super().__init__(folder, verify)
+    def __init__(self, folder: Location, verify: bool = True, for_tools: bool = False) -> None:
+        super().__init__(folder, verify, for_tools)
         self._files: dict[str, File] = {}
         self._framings: Framings = {}
         self._label = str(folder)
@@ -114,7 +142,11 @@ class TorchDistShards(Shards):
     @cached_property
     def metadata(self) -> dcp_metadata.Metadata:
         names = index_names(self.folder) or [INDEX]
-        indexes = [dcp_metadata.decode(self.manifest.read_checked(self.folder, n), self.folder / n) for n in names]
+        # The tools judge the pickle, which PyTorch reads. Only the manifest shows that the table still agrees with it.
+        has_table = not self.for_tools and names == [INDEX] and (self.folder / MANIFEST).is_file()
+        if has_table and (table := chunk_table.decode((self.folder / INDEX).file())):
+            return table
+        indexes = [dcp_metadata.decode(self._read_checked(n, limits.PICKLE_BYTES), self.folder / n) for n in names]
         return indexes[0] if len(indexes) == 1 else dcp_metadata.merged(indexes, self.folder)
 
     def writer(self) -> str:
@@ -147,9 +179,7 @@ class TorchDistShards(Shards):
             file.require(offset, length, f"part of {key!r}")
         return file
 
-    def tensor(self, key: str) -> Mosaic:
-        """Piece a tensor together from the chunks that the index lists. No data is read."""
-        shape, dtype, chunks = self.metadata.tensors[key]
+    def _tiles(self, key: str, dtype: torch.dtype, chunks: Chunks) -> list[Tile]:
         tiles = []
         for box, span in chunks:
             item: LazyTensor
@@ -158,6 +188,12 @@ class TorchDistShards(Shards):
             except DamagedCheckpointError as error:
                 item = Computed(box.shape, dtype, self._lose(error))
             tiles.append(Tile(box, item))
+        return tiles
+
+    def tensor(self, key: str) -> Mosaic:
+        """Piece a tensor together from the chunks that the index lists. No data is read."""
+        shape, dtype, chunks = self.metadata.tensors[key]
+        tiles = self._tiles(key, dtype, chunks)
         try:
             stored = _Chunked(shape, dtype, tiles, f"{key!r} in {self._label}")
         except DamagedCheckpointError as error:  # `verify` goes on to the other tensors
@@ -165,16 +201,27 @@ class TorchDistShards(Shards):
         logical = self.metadata.unflattened_shapes.get(key)
         return stored if logical is None else _unflattened(stored, logical, key)
 
+    def tensor_for(self, key: str, wanted: Sequence[Box]) -> Mosaic:
+        """Look only at the chunks that meet `wanted`. A gap or an overlap is found by the ranks that it concerns."""
+        shape, dtype, chunks = self.metadata.tensors[key]
+        if shape and len(chunks) > _FEW_CHUNKS * len(wanted) and key not in self.metadata.unflattened_shapes:
+            near = chunk_table.meeting(chunks, wanted)
+            tiling = Tiling.of(shape, tuple(box for box, _ in near))
+            if all(map(tiling.covers, wanted)):
+                return _Excerpt(dtype, tiling, self._tiles(key, dtype, near))
+        return self.tensor(key)  # which also says what is wrong, if anything is
+
     def _object(self, key: str) -> SavedObject:
         span = self.metadata.objects[key]
         try:
             file = self._file(span, key)
         except DamagedCheckpointError as error:
             return SavedObject(MemoryFile(span[0], b""), self._lose(error))
-        return saved_object(file.part(*span[1:], f"{file.label} ({key!r})"), self.is_megatron and _is_sharded_name(key))
+        part = file.part(*span[1:], f"{file.label} ({key!r})")
+        return saved_object(part, self.is_megatron and _is_sharded_name(key), self.for_tools)
 
-    def objects(self) -> dict[str, SavedObject]:
-        return {key: self._object(key) for key in self.metadata.objects if key != COMMON_OBJECT}
+    def objects(self) -> Mapping[str, SavedObject]:
+        return _OpenedOnDemand((key for key in self.metadata.objects if key != COMMON_OBJECT), self._object)
 
     def common(self) -> tuple[dict[Any, Any], File | None]:
         if not self.is_megatron:
@@ -218,27 +265,33 @@ def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions, plain: b
         Piece(key, tensor.shape, box, tensor.window(box)) for key, tensor in tensors for box in chunk_boxes(tensor)
     ]
     objects = checkpoint.objects.entries if options.team.leads else {}
-    encoded = {key: object_bytes(entry, _is_sharded_name(key)) for key, entry in objects.items()}
-    write_shards(pieces, encoded, output, options, index_is_marker=plain)
+    writers = {
+        key: partial(write_object, entry, _is_sharded_name(key), block_bytes=options.block_bytes)
+        for key, entry in objects.items()
+    }
+    write_shards(pieces, writers, output, options, index_is_marker=plain)
 
 
+#: An object's file, or a function that streams it.
+_Object = bytes | Callable[[Sink], None]
+_Job = Piece | tuple[str, _Object]
 #: A written item: its key and span and, for a chunk, the tensor's shape and dtype and the chunk's box.
 Written = tuple[str, Span, tuple[Shape, torch.dtype, Box] | None]
 
 
 def write_shards(
     pieces: Iterable[Piece],
-    objects: Mapping[str, bytes],
+    objects: Mapping[str, _Object],
     output: Output,
     options: WriteOptions,
     index_is_marker: bool = False,
 ) -> None:
     """Append this rank's chunks to its data files, and then have rank 0 write where every chunk is. Collective."""
 
-    def size(job: Piece | tuple[str, bytes]) -> int:
-        return job.data.nbytes if isinstance(job, Piece) else len(job[1])
+    def size(job: _Job) -> int:
+        return job.data.nbytes if isinstance(job, Piece) else len(job[1]) if isinstance(job[1], bytes) else 0
 
-    def write_file(number: int, jobs: list[Piece | tuple[str, bytes]]) -> list[Written]:
+    def write_file(number: int, jobs: list[_Job]) -> list[Written]:
         name = f"__{options.team.rank}_{number}.distcp"
         written: list[Written] = []
         block_bytes = options.block_bytes
@@ -249,12 +302,14 @@ def write_shards(
                 if isinstance(job, Piece):
                     write_archive(sink, job.data, job.box.shape, block_bytes, options.progress)
                     chunk = (job.global_shape, job.data.dtype, job.box)
-                else:
+                elif isinstance(job[1], bytes):
                     sink.write(job[1])
+                else:
+                    job[1](sink)
                 written.append((job[0], (name, start, sink.position - start), chunk))
         return written
 
-    jobs: list[Piece | tuple[str, bytes]] = [*_in_boxes(pieces), *objects.items()]
+    jobs: list[_Job] = [*_in_boxes(pieces), *objects.items()]
     files = in_threads(jobs, list(map(size, jobs)), options.thread_count, write_file)
     index = options.team.plan([item for file in files for item in file], build_index)
     if index is not None:
@@ -277,7 +332,7 @@ def _in_boxes(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
     """From what each rank wrote, the ``.metadata`` file for rank 0 to write, and None for each other rank."""
-    tensors: dict[str, TensorEntry] = {}
+    tensors: dict[str, tuple[Shape, torch.dtype, list[Chunk]]] = {}
     objects: dict[str, Span] = {}
     seen = set()
     for written in written_by_rank:
@@ -292,7 +347,9 @@ def build_index(written_by_rank: list[list[Written]]) -> list[bytes | None]:
     if clash := tensors.keys() & objects.keys():
         raise CheckpointError(f"{min(clash)!r} names both a tensor and an object.")
     limits.enforce("The number of chunks to save", len(seen) + len(objects), limits.CHUNKS)
-    return [dcp_metadata.encode(tensors, objects), *[None] * (len(written_by_rank) - 1)]
+    index = dcp_metadata.encode(tensors, objects) + chunk_table.encode(tensors, objects)
+    limits.enforce("The size of the index to save", len(index), limits.PICKLE_BYTES)
+    return [index, *[None] * (len(written_by_rank) - 1)]
 
 
 _FILES = (r"(__\d+)?\.metadata", r".*\d_\d+\.distcp")

@@ -30,9 +30,9 @@ from shardbook.formats.distributed.folder import (
 )
 from shardbook.formats.format import NONE, WHOLE, Format, Found, matching
 from shardbook.formats.torchfile.loading import saved_object
-from shardbook.formats.torchfile.saving import byte_blocks, object_bytes, write_tensor
+from shardbook.formats.torchfile.saving import byte_blocks, write_object, write_tensor
 from shardbook.formats.writing import WriteOptions
-from shardbook.geometry import Box, Shape, row_major_strides
+from shardbook.geometry import Box, Shape, grid, row_major_strides
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, MemoryFile
@@ -113,15 +113,15 @@ def _array_files(folder: Location) -> Iterator[str]:
 
 
 def read(location: Location) -> Checkpoint:
-    shards = ZarrShards(location)
+    shards = ZarrShards(location, for_tools=True)
     return shards.checkpoint(
         "zarr", {"writer": "Shardbook" if shards.written_by_shardbook else "Megatron Core 0.15 or earlier"}
     )
 
 
 class ZarrShards(Shards):
-    def __init__(self, folder: Location, verify: bool = True) -> None:
-        super().__init__(folder, verify)
+    def __init__(self, folder: Location, verify: bool = True, for_tools: bool = False) -> None:
+        super().__init__(folder, verify, for_tools)
         if not (folder / MARKER).is_file():
             raise DamagedCheckpointError(without_marker(folder).reason)
 
@@ -145,7 +145,7 @@ class ZarrShards(Shards):
 
     def _array(self, key: str) -> _Array:
         name = f"{key}/{HEADER}"
-        file = MemoryFile(str(self.folder / name), self.manifest.read_checked(self.folder, name))
+        file = MemoryFile(str(self.folder / name), self._read_checked(name, limits.TEXT_BYTES))
         header = file.read_json()
         with parsing(file, "a zarr header"):
             if header["compressor"] or header.get("filters") or header["dtype"] not in _DTYPES:
@@ -167,7 +167,7 @@ class ZarrShards(Shards):
         whole, tiles = Box.whole(array.shape), []
         starts = [range(0, length, max(step, 1)) for length, step in zip(array.shape, array.chunk, strict=True)]
         lost = 0
-        for offset in itertools.product(*starts) if whole.numel else ():
+        for offset in grid(*starts) if whole.numel else ():
             box = Box(offset, array.chunk)
             box = box.intersect(whole) or box  # a chunk at the edge is stored whole
             try:
@@ -192,15 +192,17 @@ class ZarrShards(Shards):
         )
 
     def objects(self) -> dict[str, SavedObject]:
-        return object_files(self.folder, self._listing)
+        return object_files(self.folder, self._listing, self.for_tools)
 
 
-def object_files(folder: Location, listing: Mapping[str, list[str]] | None = None) -> dict[str, SavedObject]:
+def object_files(
+    folder: Location, listing: Mapping[str, list[str]] | None = None, lazy: bool = False
+) -> dict[str, SavedObject]:
     """The sharded objects that lie in files of their own."""
     if listing is None:
         listing = {child.name: child.names() for child in _key_folders(folder)}
     names = [f"{key}/{name}" for key in listing for name in listing[key] if _OBJECT_FILE.fullmatch(name)]
-    return {name.removesuffix(".pt"): saved_object((folder / name).file()) for name in names}
+    return {name.removesuffix(".pt"): saved_object((folder / name).file(), lazy=lazy) for name in names}
 
 
 def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
@@ -216,9 +218,8 @@ def fill(checkpoint: Checkpoint, output: Output, options: WriteOptions) -> None:
     write_shards(pieces, output, options)
     fill_shared(checkpoint, output, "zarr", options)
     for key, entry in checkpoint.objects.entries.items() if options.team.leads else ():
-        output.write_bytes(
-            f"{key}.pt" if "/shard_" in key else f"{key}/shard_0_1.pt", object_bytes(entry, in_list=False)
-        )
+        with output.create(f"{key}.pt" if "/shard_" in key else f"{key}/shard_0_1.pt") as sink:
+            write_object(entry, False, sink, options.block_bytes)
 
 
 def write_shards(pieces: Iterable[Piece], output: Output, options: WriteOptions) -> None:

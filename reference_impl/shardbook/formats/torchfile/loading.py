@@ -1,6 +1,7 @@
 """Read what ``torch.save`` wrote, in its zip form or the older one, without running any of it."""
 
 import io
+import math
 import re
 from dataclasses import dataclass
 from typing import IO, Any
@@ -15,6 +16,9 @@ from shardbook.storage.unpickle import Placeholder, Unpickler
 from shardbook.storage.zip import MAGIC, ZipReader
 from shardbook.tensors import StoredTensor, bytes_of, checked_shape
 
+#: A tensor up to this size among a checkpoint's other state is a counter or a score, and is read with that state.
+SMALL_BYTES = 64 << 10
+_SMALL_FILE_BYTES = 16 << 20
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _SHARDED_CLASS = re.compile(rb"torch\.distributed\.[\w.]+\n(DTensor|ShardedTensor)\n")
 STORAGE_DTYPES = {
@@ -52,11 +56,16 @@ def torch_load(file: File, lazy: bool = False, verify: bool = True, of_one_rank:
     With `lazy`, tensors are `StoredTensor` and their data is not read; tied ones are one object. A lazy load
     refuses a `OneRanksPart`, unless the caller knows that the file is `of_one_rank`.
     """
-    with parsing(file, "a torch.save file"):
-        if not is_torch_file(file):
-            file.refuse_lfs_pointer()
-            raise ValueError("it does not start like one")
-        return _Loader(file, lazy, verify, of_one_rank).load()
+    return _Loader(file, lazy, verify, of_one_rank).load()
+
+
+def load_state(file: File, verify: bool = True, check_large: bool = False) -> Any:
+    """As `torch_load`, but in a large file the large tensors stay lazy. Their CRCs are compared if `check_large`."""
+    loader = _Loader(file, False, verify, most_bytes=SMALL_BYTES if file.size > _SMALL_FILE_BYTES else math.inf)
+    value = loader.load()
+    for storage in loader.storages.values() if check_large else ():
+        storage.record.finish()
+    return value
 
 
 def dry_run(pickled: bytes, source: object) -> None:
@@ -65,12 +74,13 @@ def dry_run(pickled: bytes, source: object) -> None:
     Unpickler(io.BytesIO(pickled), source, dict.fromkeys(rebuilders, lambda *_: None)).load()
 
 
-def saved_object(file: File, in_list: bool = False) -> SavedObject:
-    """The object in `file`, to be read later."""
+def saved_object(file: File, in_list: bool = False, lazy: bool = False) -> SavedObject:
+    """The object in `file`, to be read and checked later. With `lazy`, it is read as by `load_state`."""
 
     def load() -> Any:
         with parsing(file, "a sharded object"):
-            (value,) = torch_load(file) if in_list else [torch_load(file)]
+            saved = load_state(file, check_large=True) if lazy else torch_load(file)
+            (value,) = saved if in_list else [saved]
             return value
 
     return SavedObject(file, load, in_list)
@@ -78,7 +88,7 @@ def saved_object(file: File, in_list: bool = False) -> SavedObject:
 
 @dataclass
 class Storage:
-    """The bytes that one or more tensors are views of. `memory` holds them, unless the load is lazy."""
+    """The bytes that one or more tensors are views of. `memory` holds them, unless they stay in the file."""
 
     record: Record
     dtype: torch.dtype
@@ -97,17 +107,27 @@ class OneRanksPart:
 class _Loader:
     """Reads one file, with methods of its own in the place of the functions that PyTorch rebuilds tensors with."""
 
-    def __init__(self, file: File, lazy: bool, verify: bool, of_one_rank: bool) -> None:
+    def __init__(
+        self, file: File, lazy: bool, verify: bool, of_one_rank: bool = False, most_bytes: float = math.inf
+    ) -> None:
         self._file, self._lazy, self._verify, self._of_one_rank = file, lazy, verify, of_one_rank
-        self._zip = ZipReader(file) if file.head(4) == MAGIC else None
-        self._storages: dict[str, Storage] = {}
+        self._most_bytes = -1 if lazy else most_bytes  # of a storage that is read
+        self._zip: ZipReader | None = None
+        self.storages: dict[str, Storage] = {}
         self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
         self._stored_bytes = 0
 
     def load(self) -> Any:
-        if self._zip is None:
-            return self._load_legacy()
-        if "byteorder" in self._zip.entries and self._zip.record("byteorder").read_bytes() != b"little":
+        with parsing(self._file, "a torch.save file"):
+            if not is_torch_file(self._file):
+                self._file.refuse_lfs_pointer()
+                raise ValueError("it does not start like one")
+            return self._load_zip() if self._file.head(4) == MAGIC else self._load_legacy()
+
+    def _load_zip(self) -> Any:
+        self._zip = ZipReader(self._file)
+        order = self._zip.entries.get("byteorder")
+        if order and (order.file_size > SMALL_BYTES or self._zip.record("byteorder").read_bytes() != b"little"):
             raise CheckpointError(f"{self._file} was saved on a big-endian machine, which is not supported.")
         if self._zip.entries.keys().isdisjoint(("data.pkl", "byteorder", "data/0")):
             raise CheckpointError(
@@ -120,11 +140,11 @@ class _Loader:
         """Five pickles (magic, version, platform, the object, its storages' keys), then each storage."""
         stream = self._file.stream()
         _, _, _, value, keys = (self._unpickle(stream) for _ in range(5))
-        if sorted(keys) != sorted(self._storages):
+        if sorted(keys) != sorted(self.storages):
             raise ValueError("its storages are not the ones that it lists")
         position = stream.tell()
         for key in keys:
-            storage = self._storages[key]
+            storage = self.storages[key]
             elements = int.from_bytes(self._file.read_bytes(position, 8), "little")
             if elements * storage.dtype.itemsize != storage.record.length:
                 raise ValueError(f"storage {key} has the wrong length")
@@ -150,7 +170,7 @@ class _Loader:
         _, kind, key, _device, elements, *view = reference
         if any(view):
             raise CheckpointError(f"{self._file} holds storage views, which PyTorch stopped writing in version 0.4.")
-        if key not in self._storages:
+        if key not in self.storages:
             dtype = self._dtype(kind.qualname)
             if self._zip is None:  # its offset is known only once the pickles have ended
                 record = Record(self._file, 0, checked_shape([elements], self._file)[0] * dtype.itemsize, None, key)
@@ -161,11 +181,12 @@ class _Loader:
             if not isinstance(record.file, MemoryFile):
                 self._stored_bytes += record.length
                 self._file.require(0, self._stored_bytes, "its tensors")
-            memory = None if self._lazy else torch.empty(record.length, dtype=torch.uint8, device="cpu")
+            is_read = record.length <= self._most_bytes
+            memory = torch.empty(record.length, dtype=torch.uint8, device="cpu") if is_read else None
             if memory is not None and self._zip is not None:
                 record.read_into(0, bytes_of(memory))
-            self._storages[key] = Storage(record, dtype, memory)
-        return self._storages[key]
+            self.storages[key] = Storage(record, dtype, memory)
+        return self.storages[key]
 
     def _dtype(self, storage_class: str) -> torch.dtype:
         if storage_class.startswith(("QInt", "QUInt")):

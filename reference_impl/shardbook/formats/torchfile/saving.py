@@ -179,12 +179,21 @@ def torch_bytes(value: Any) -> bytes:
     return bytes(sink.data)
 
 
-def object_bytes(entry: Any, in_list: bool) -> bytes:
-    """The file of a sharded object. One that is already saved in that way is checked, and copied byte for byte."""
+def write_object(entry: Any, in_list: bool, sink: Sink, block_bytes: int = BLOCK_BYTES) -> None:
+    """Append a sharded object's file. One that is already saved in that way is checked, and copied byte for byte."""
     value = entry.load() if isinstance(entry, SavedObject) else entry
     if isinstance(entry, SavedObject) and entry.in_list == in_list:
-        return entry.file.read_bytes()
-    return _saved_none(in_list) if value is None else torch_bytes([value] if in_list else value)
+        for block in entry.file.blocks():
+            sink.write(block)
+    elif value is None:
+        sink.write(_saved_none(in_list))
+    else:
+        torch_save([value] if in_list else value, sink, block_bytes)
+
+
+def object_bytes(value: Any) -> bytes:
+    """The file of a sharded object in torch_dist, for a save that must not see later changes to `value`."""
+    return _saved_none(True) if value is None else torch_bytes([value])
 
 
 @functools.cache

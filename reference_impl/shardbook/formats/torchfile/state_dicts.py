@@ -10,14 +10,13 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Objects
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
-from shardbook.formats.torchfile.loading import OneRanksPart, Storage, torch_load
+from shardbook.formats.torchfile.loading import SMALL_BYTES, OneRanksPart, Storage, torch_load
 from shardbook.storage.location import Location
 from shardbook.storage.unpickle import Placeholder, levels
 from shardbook.tensors import LazyTensor, StoredTensor, Unreadable, checked_shape
 
 #: The key of ``common`` that keeps the module versions which ``load_state_dict`` consults.
 MODULE_VERSIONS = "state_dict_metadata"
-_SMALL_BYTES = 64 << 10
 
 
 def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
@@ -95,7 +94,7 @@ def with_small_tensors_read(value: Any, seen: dict[int, Any] | None = None) -> A
         return seen[id(value)][1]
     result = value
     seen[id(value)] = value, value
-    if isinstance(value, LazyTensor) and value.nbytes <= _SMALL_BYTES:
+    if isinstance(value, LazyTensor) and value.nbytes <= SMALL_BYTES:
         result = value.read()
     elif isinstance(value, dict | list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
