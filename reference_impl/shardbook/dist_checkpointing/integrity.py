@@ -3,9 +3,8 @@
 import hashlib
 import json
 
-from shardbook import limits
 from shardbook.errors import DamagedCheckpointError, parsing
-from shardbook.formats.distributed.torch_dist import INDEX
+from shardbook.formats.distributed.torch_dist import INDEX, index_bytes
 from shardbook.storage.commit import Stage
 from shardbook.storage.location import Location
 from shardbook.storage.output import Manifest
@@ -53,7 +52,6 @@ def check_digest(file: Location, expected: str | None) -> None:
 def check_index(folder: Location) -> None:
     """Check the index, of which a rank may read only a part. All else that a load reads has CRCs of its own."""
     if INDEX in (manifest := Manifest.read(folder)).files:
-        limits.enforce(f"The size of {folder / INDEX}", (folder / INDEX).file().size, limits.PICKLE_BYTES)
-        manifest.read_checked(folder, INDEX)
+        index_bytes(manifest, folder)
     if (folder / INTEGRITY).is_file():
         check_digest(folder / INDEX, read_digests(folder).get(INDEX))

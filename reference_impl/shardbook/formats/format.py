@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from shardbook import limits
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, parsing
 from shardbook.storage.journal import is_bookkeeping
-from shardbook.storage.location import Location
+from shardbook.storage.location import Location, MemoryFile
 from shardbook.storage.output import MANIFEST, Manifest
 from shardbook.storage.sink import Digest
 
@@ -175,3 +176,9 @@ def manifest_files(folder: Location, certain: Collection[str] = ()) -> list[str]
             others = [name for name in manifest.others if (folder / name).is_file()]
             return [MANIFEST, *others, *(name for name, digest in manifest.files.items() if is_ours(name, digest))]
     return []
+
+
+def read_metadata(manifest: Manifest, folder: Location, name: str, limit: int = limits.TEXT_BYTES) -> MemoryFile:
+    """A config or an index, checked against the manifest. One that is too large is refused unread."""
+    limits.enforce(f"The size of {folder / name}", (folder / name).file().size, limit)
+    return MemoryFile(str(folder / name), manifest.read_checked(folder, name))

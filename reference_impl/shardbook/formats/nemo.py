@@ -12,12 +12,12 @@ from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
 from shardbook.formats import rank_files
 from shardbook.formats.destination import Destination
 from shardbook.formats.distributed import torch_dist, zarr
-from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, candidates, unfinished
+from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, candidates, read_metadata, unfinished
 from shardbook.formats.torchfile import state_dicts
 from shardbook.formats.torchfile.saving import torch_save
 from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml, yaml_bytes
-from shardbook.storage.location import File, Location, MemoryFile
+from shardbook.storage.location import File, Location
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.reading import unchanged
 from shardbook.storage.sink import Sink
@@ -60,7 +60,7 @@ def detect(location: Location) -> Found:
 def read(location: Location) -> Checkpoint:
     folder = _top(location) or location
     manifest = Manifest.read(folder)
-    config = read_yaml(MemoryFile(str(folder / CONFIG), manifest.read_checked(folder, CONFIG)))
+    config = read_yaml(read_metadata(manifest, folder, CONFIG))
     if isinstance(config.get("model"), dict) and "target" not in config:
         config = config["model"]
     weights = read_sharded(folder / WEIGHTS_FOLDER) if (folder / WEIGHTS_FOLDER).is_dir() else _read(folder, config)

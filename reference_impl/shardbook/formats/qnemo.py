@@ -8,12 +8,12 @@ from shardbook.checkpoint import Checkpoint, Dialect, Parallel, Rank
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.formats import hf
 from shardbook.formats.destination import Destination
-from shardbook.formats.format import NONE, WHOLE, Format, Found, unfinished
+from shardbook.formats.format import NONE, WHOLE, Format, Found, read_metadata, unfinished
 from shardbook.formats.rank_files import as_parallel
 from shardbook.formats.safetensors import read_tensors, write_tensors
 from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml
-from shardbook.storage.location import File, Location, MemoryFile
+from shardbook.storage.location import File, Location
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.sink import Sink
 from shardbook.storage.tar import as_folder, tar_output
@@ -37,7 +37,7 @@ def detect(location: Location) -> Found:
 def read(location: Location) -> Checkpoint:
     folder = as_folder(location) or location
     manifest = Manifest.read(folder)
-    config = MemoryFile(str(folder / CONFIG), manifest.read_checked(folder, CONFIG)).read_json()
+    config = read_metadata(manifest, folder, CONFIG).read_json()
     mapping = config.get("mapping") or {}
     parallel = as_parallel([mapping.get("tp_size"), mapping.get("pp_size")])
     ranks = {rank: [read_tensors((folder / rank_file(rank, parallel)).file())[0]] for rank in parallel.ranks()}

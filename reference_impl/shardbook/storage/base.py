@@ -111,10 +111,10 @@ class MemoryFile(File):
 
     def __init__(self, label: str, data: bytes) -> None:
         super().__init__(label, len(data))
-        self._data = memoryview(data)
+        self.data, self._view = data, memoryview(data)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self._data[offset : offset + len(buffer)]
+        buffer[:] = self._view[offset : offset + len(buffer)]
 
 
 class _Part(File):

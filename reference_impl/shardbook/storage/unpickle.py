@@ -272,6 +272,7 @@ class Unpickler(pickle._Unpickler):
 
     def _instantiate(self, maker: Any, args: list[Any]) -> None:
         self.stack.append(self._make(maker, "call", tuple(args), {}))
+        self._measure_tuple()
 
     def _reduce(self) -> None:
         args = self.stack.pop()
@@ -285,6 +286,7 @@ class Unpickler(pickle._Unpickler):
     def _new_with_keywords(self) -> None:
         kwargs, args = self.stack.pop(), self.stack.pop()
         self.stack[-1] = self._make(self.stack[-1], "new", args, dict(kwargs))
+        self._measure_tuple()
 
     def _build(self) -> None:
         """Give an object its saved state, without calling a ``__setstate__`` that the caller has not allowed."""

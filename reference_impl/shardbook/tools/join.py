@@ -5,14 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardbook import limits
 from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable, some, warn
 from shardbook.formats import registry
 from shardbook.formats.destination import Destination
 from shardbook.formats.distributed import dcp_metadata
 from shardbook.formats.distributed.folder import MARKER
-from shardbook.formats.distributed.torch_dist import INDEX
+from shardbook.formats.distributed.torch_dist import INDEX, index_bytes
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.models import opening
 from shardbook.storage.location import File, Location, PathLike, locate
@@ -105,9 +104,7 @@ def _require_complete(union: UnionLocation) -> None:
     """Where an index lists the files, name all that are missing; opening would stop at the first."""
     listed = set(Manifest.read(union).files)
     if (union / INDEX).is_file():
-        index = (union / INDEX).file()
-        limits.enforce(f"The size of {index}", index.size, limits.PICKLE_BYTES)
-        metadata = dcp_metadata.decode(index.read_bytes(), union / INDEX)
+        metadata = dcp_metadata.decode(index_bytes(Manifest(), union), union / INDEX)
         spans = [*metadata.objects.values(), *(chunk[1] for entry in metadata.tensors.values() for chunk in entry[2])]
         listed |= {str(span[0]) for span in spans}
     if missing := sorted(name for name in listed if not (union / name).is_file()):

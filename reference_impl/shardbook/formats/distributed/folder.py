@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from shardbook import limits
 from shardbook.checkpoint import Checkpoint, Dialect, Objects, SavedObject
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.formats.destination import Destination
@@ -169,10 +168,6 @@ class Shards(ABC):
             lost[0].remains = checkpoint
             raise lost[0]
         return checkpoint
-
-    def _read_checked(self, name: str, limit: int) -> bytes:
-        limits.enforce(f"The size of {self.folder / name}", (self.folder / name).file().size, limit)
-        return self.manifest.read_checked(self.folder, name)
 
     def _data_file(self, name: str) -> File:
         file = (self.folder / name).file()

@@ -28,13 +28,13 @@ from shardbook.formats.distributed.folder import (
     recorded_backend,
     without_marker,
 )
-from shardbook.formats.format import NONE, WHOLE, Format, Found
+from shardbook.formats.format import NONE, WHOLE, Format, Found, read_metadata
 from shardbook.formats.torchfile.loading import saved_object
 from shardbook.formats.torchfile.saving import write_archive, write_object
 from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, flat_range_boxes
 from shardbook.storage.location import File, Location, MemoryFile
-from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.sink import Sink
 from shardbook.storage.threads import in_threads
 from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, flat_views
@@ -68,6 +68,10 @@ def index_names(folder: Location) -> list[str]:
     ranks = {int(match[1]) for match in map(_RANK_FILE.fullmatch, names) if match}
     indexes = [f"__{rank}{INDEX}" for rank in range(len(ranks))]
     return indexes if names.issuperset(indexes) else []
+
+
+def index_bytes(manifest: Manifest, folder: Location, name: str = INDEX) -> bytes:
+    return read_metadata(manifest, folder, name, limits.PICKLE_BYTES).data
 
 
 def read(location: Location) -> Checkpoint:
@@ -146,7 +150,7 @@ class TorchDistShards(Shards):
         has_table = not self.for_tools and names == [INDEX] and (self.folder / MANIFEST).is_file()
         if has_table and (table := chunk_table.decode((self.folder / INDEX).file())):
             return table
-        indexes = [dcp_metadata.decode(self._read_checked(n, limits.PICKLE_BYTES), self.folder / n) for n in names]
+        indexes = [dcp_metadata.decode(index_bytes(self.manifest, self.folder, n), self.folder / n) for n in names]
         return indexes[0] if len(indexes) == 1 else dcp_metadata.merged(indexes, self.folder)
 
     def writer(self) -> str:

@@ -28,14 +28,14 @@ from shardbook.formats.distributed.folder import (
     recorded_backend,
     without_marker,
 )
-from shardbook.formats.format import NONE, WHOLE, Format, Found, matching
+from shardbook.formats.format import NONE, WHOLE, Format, Found, matching, read_metadata
 from shardbook.formats.torchfile.loading import saved_object
 from shardbook.formats.torchfile.saving import byte_blocks, write_object, write_tensor
 from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, grid, row_major_strides
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.local import LocalLocation
-from shardbook.storage.location import Location, MemoryFile
+from shardbook.storage.location import Location
 from shardbook.storage.output import MANIFEST, Manifest, Output
 from shardbook.storage.record import Record
 from shardbook.storage.sink import Digest
@@ -144,8 +144,7 @@ class ZarrShards(Shards):
         return {key: self._array(key) for key, names in self._listing.items() if is_array(names)}
 
     def _array(self, key: str) -> _Array:
-        name = f"{key}/{HEADER}"
-        file = MemoryFile(str(self.folder / name), self._read_checked(name, limits.TEXT_BYTES))
+        file = read_metadata(self.manifest, self.folder, f"{key}/{HEADER}")
         header = file.read_json()
         with parsing(file, "a zarr header"):
             if header["compressor"] or header.get("filters") or header["dtype"] not in _DTYPES:
