@@ -1,5 +1,6 @@
 """Between Hugging Face's weights and Megatron's, by a family's table. Every tensor is accounted for."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -13,6 +14,8 @@ from shardbook.models.table import Family, Weight
 from shardbook.tensors import LazyTensor, dtype_name, stack, zeros
 
 _SLICE = re.compile(r"(.*)\[\d+\]")
+#: Up to this many missing weights, it takes little time to list them all.
+_MOST_MISSING = 100_000
 
 
 class MismatchError(CheckpointError):
@@ -34,20 +37,26 @@ class Placed(NamedTuple):
     hf: list[str]
 
 
-def placed_rows(family: Family, settings: Settings) -> list[Placed]:
-    """Each weight that a model with these settings has, layer by layer."""
+def placed_rows(family: Family, settings: Settings, stored: Mapping[str, LazyTensor] | None = None) -> list[Placed]:
+    """Each weight that a model with these settings has, layer by layer. Far more than are `stored` are refused."""
+    most = math.inf if stored is None else _MOST_MISSING + sum(math.prod(each.shape[:-2]) for each in stored.values())
     found = []
     for row in family.weights:
         megatron = respelled(row.megatron)
         for numbers in row.places(settings):
             names = [name.format(**numbers) for name in row.hf_names]
             found.append((numbers["layer"], Placed(row, megatron.format(**numbers), names)))
+            if len(found) > most:
+                raise MismatchError(
+                    f"The checkpoint is not the {family.name} that its config describes: "
+                    f"it lacks more than {_MOST_MISSING:,} weights. Check the config's numbers of layers and experts."
+                )
     return [placed for _, placed in sorted(found, key=lambda each: each[0])]
 
 
 def to_hf(family: Family, settings: Settings, weights: Mapping[str, LazyTensor]) -> Tensors:
     """Hugging Face's weights, from Megatron's with no vocabulary padding."""
-    rows = placed_rows(family, settings)
+    rows = placed_rows(family, settings, weights)
     require_names(family.name, [each.megatron for each in rows], weights)
     pairs: list[tuple[str, LazyTensor]] = []
     for row, name, hf_names in rows:
@@ -78,7 +87,7 @@ def _sliced(tensors: Mapping[str, LazyTensor], wanted: list[str], experts: int) 
 
 def to_megatron(family: Family, settings: Settings, tensors: Mapping[str, LazyTensor]) -> Tensors:
     """Megatron's weights, from Hugging Face's under exactly the names of the table."""
-    rows = placed_rows(family, settings)
+    rows = placed_rows(family, settings, tensors)
     _require_distinct(family.name, [each.megatron for each in rows])
     wanted = [name for each in rows for name in each.hf]
     tensors = _sliced(tensors, wanted, settings["num_moe_experts"])

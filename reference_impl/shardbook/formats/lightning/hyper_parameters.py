@@ -1,8 +1,7 @@
 """A Lightning checkpoint's hyper-parameters as plain data, read from inert OmegaConf objects."""
 
 import argparse
-import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -15,24 +14,24 @@ from shardbook.storage.unpickle import Placeholder
 
 def model_config(state: Mapping[Any, Any], source: object) -> dict[str, Any]:
     """The config that NeMo stores as the hyper-parameter ``cfg``, or else all the hyper-parameters, or nothing."""
-    visits = itertools.count()
+
+    def inside(value: Any) -> Iterable[Any]:
+        value = _unwrapped(value)
+        return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
 
     def plain(value: Any) -> Any:
-        limits.enforce(f"The number of hyper-parameters in {source}", next(visits), limits.YAML_NODES)
-        if isinstance(value, Placeholder) and value.module.startswith("omegaconf.") and isinstance(value.state, dict):
-            # Containers have `_content` and leaves `_val`. Following `_parent` would go in circles.
-            return plain(value.state.get("_content", value.state.get("_val")))
-        if isinstance(value, Placeholder) and value.dict_items:  # such as Lightning's AttributeDict
-            return plain(value.dict_items)
-        if isinstance(value, argparse.Namespace):
-            return plain(vars(value))
+        value = _unwrapped(value)
         if isinstance(value, dict):
             return {key if isinstance(key, str | int) else str(key): plain(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         return value if isinstance(value, str | int | float | None) else _as_text(value)
 
-    config = plain(state.get("hyper_parameters"))
+    stored = state.get("hyper_parameters")
+    limits.enforce(
+        f"The number of hyper-parameters in {source}", limits.expanded_size(stored, inside), limits.YAML_NODES
+    )
+    config = plain(stored)
     if not isinstance(config, dict):
         return {}
     resolved: dict[str, Any] = resolve(config["cfg"] if isinstance(config.get("cfg"), dict) else config, source)
@@ -48,6 +47,16 @@ def as_hyper_parameters(config: dict[str, Any]) -> dict[str, Any]:
     with parsing("The model's config", "one that OmegaConf can hold"):
         cfg = OmegaConf.create(yaml.load(yaml_bytes(config), yaml.SafeLoader))
     return {"hyper_parameters": {"cfg": cfg}, "hparams_name": "kwargs"}
+
+
+def _unwrapped(value: Any) -> Any:
+    """The dict, list or value that a config's class holds."""
+    if isinstance(value, Placeholder) and value.module.startswith("omegaconf.") and isinstance(value.state, dict):
+        # Containers have `_content` and leaves `_val`. Following `_parent` would go in circles.
+        return _unwrapped(value.state.get("_content", value.state.get("_val")))
+    if isinstance(value, Placeholder) and value.dict_items:  # such as Lightning's AttributeDict
+        return value.dict_items
+    return vars(value) if isinstance(value, argparse.Namespace) else value
 
 
 def _as_text(value: Any) -> Any:

@@ -21,18 +21,23 @@ MODULE_VERSIONS = "state_dict_metadata"
 
 def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested dicts, and of lists of tensors or dicts, under their keys joined by dots."""
-    visits = itertools.count()
+
+    def branches(value: Any) -> dict[Any, Any] | None:
+        if isinstance(value, list | tuple) and any(isinstance(item, dict) or _is_tensor(item) for item in value):
+            return dict(enumerate(value))
+        return value if isinstance(value, dict) else None
+
+    def entered(value: Any) -> list[Any]:
+        return [item for key, item in (branches(value) or {}).items() if not str(key).endswith("_extra_state")]
 
     def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-        limits.enforce(f"The number of entries in {source}", next(visits), limits.YAML_NODES)
-        if isinstance(value, list | tuple) and any(isinstance(item, dict) or _is_tensor(item) for item in value):
-            value = dict(enumerate(value))
-        if isinstance(value, dict) and not name.endswith("_extra_state."):
-            for key, item in value.items():
-                yield from leaves(item, f"{name}{key}.")
-        else:
+        if name.endswith("_extra_state.") or (inside := branches(value)) is None:
             yield name[:-1], value
+        else:
+            for key, item in inside.items():
+                yield from leaves(item, f"{name}{key}.")
 
+    limits.enforce(f"The number of entries in {source}", limits.expanded_size(state, entered), limits.YAML_NODES)
     flat: dict[str, Any] = {}
     for name, value in leaves(state, prefix):
         if name in flat:
