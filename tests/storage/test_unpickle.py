@@ -92,8 +92,13 @@ def test_known_classes_cannot_be_misused():
 
 @pytest.mark.parametrize(
     "bomb",
-    [b"]" * 300 + b"a" * 299, b"})" + b"\x85" * 100_000 + b"Ns", b"})" + b"2\x86" * 64 + b"Ns"],
-    ids=["deep list", "deep key", "exponential key"],
+    [
+        b"]" * 300 + b"a" * 299,
+        b"})" + b"\x85" * 100_000 + b"Ns",
+        b"})" + b"2\x86" * 64 + b"Ns",
+        b"cbuiltins\ntuple\nq\x000" + b"h\x00]" * 300 + b")" + b"a\x85\x81" * 300 + b"0N",
+    ],
+    ids=["deep list", "deep key", "exponential key", "deep tuple made as an object"],
 )
 def test_bombs_are_refused(bomb):
     with pytest.raises(CheckpointError, match="past the limit"):

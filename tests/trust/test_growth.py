@@ -271,6 +271,12 @@ def test_a_config_that_promises_far_more_weights(field, tmp_path, monkeypatch):
     assert not shardbook.verify(path).ok
 
 
+def test_a_zero_checkpoint_that_promises_a_million_ranks(tmp_path):
+    (tag := tmp_path / "global_step1").mkdir()
+    torch.save({"module": {}, "dp_world_size": 999_999}, tag / "zero_pp_rank_0_mp_rank_00_model_states.pt")
+    assert calls(refused(lambda: shardbook.open(tag), "999999 ranks saved it")) < 100_000
+
+
 def test_too_many_chunks_are_refused_before_any_is_written(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "CHUNKS", 3)
     monkeypatch.setattr("shardbook.formats.distributed.torch_dist.write_archive", pytest.fail)

@@ -192,7 +192,8 @@ def _without_unkept_promises(source: Checkpoint, family: Family, ledger: Ledger)
     for field in family.fields:
         if field.setting in family.optional and source.config.get(field.name):
             with contextlib.suppress(CheckpointError):
-                rows = (placed_rows(family, settings_of(source.config | change)) for change in ({}, {field.name: 0}))
+                configs = source.config, source.config | {field.name: 0}
+                rows = (placed_rows(family, settings_of(config), source.tensors) for config in configs)
                 promised, needed = ({name for each in placed for name in each.hf} for placed in rows)
                 if (promised - needed).isdisjoint(source.tensors):
                     source = replace(source, config=ledger.update(source.config, {field.name: 0}))

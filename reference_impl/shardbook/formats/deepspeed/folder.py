@@ -20,6 +20,7 @@ DEFAULT_TAG = re.compile(r"global_step(\d+)(_universal)?")
 _MODEL_FILE = re.compile(r"zero_pp_rank_\d+_mp_rank_00_model_states\.pt")
 _OPTIMIZER_FILE = re.compile(r"(bf16_|)zero_pp_rank_\d+_mp_rank_00_optim_states\.pt")
 ANY_FILE = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+-.*model_states\.pt")
+_MOST_NAMED = 100_000
 _JOIN = "If each node saved to its own disk, put their folders together with `shardbook join`."
 
 _CANNOT_REBUILD = {
@@ -118,6 +119,14 @@ def optimizer_files(tag: Location, world_size: int, in_bf16: bool) -> list[str]:
             "Move the older run's files away."
         )
     return rank_files("optim", world_size, prefixes.pop() if prefixes else "bf16_" * in_bf16)
+
+
+def require_enough_files(tag: Location, world_size: int) -> None:
+    """Refuse without naming the missing files, if there are so many that it would take long."""
+    if world_size > (found := len(tag.names())) + _MOST_NAMED:
+        raise DamagedCheckpointError(
+            f"{tag} is incomplete: {world_size} ranks saved it, and it has {found} files. {_JOIN}"
+        )
 
 
 def require_files(tag: Location, wanted: Sequence[str], world_size: int) -> None:

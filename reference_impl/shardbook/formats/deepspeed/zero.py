@@ -51,8 +51,10 @@ def _read_tag(tag: Location) -> Checkpoint:
     _refuse_by_settings(tag, model)
 
     world_size = _world_size(tag, model["dp_world_size"])
-    model_files = folder.rank_files("model", world_size) if stage_3 else [WHOLE_MODEL_FILE]
     groups = [_shapes(shapes, tag) for shapes in model.get("param_shapes") or []]
+    if stage_3 or (groups and not universal):
+        folder.require_enough_files(tag, world_size)
+    model_files = folder.rank_files("model", world_size) if stage_3 else [WHOLE_MODEL_FILE]
     in_bf16 = any(getattr(value, "dtype", None) == torch.bfloat16 for value in model["module"].values())
     partition_files = folder.optimizer_files(tag, world_size, in_bf16) if groups and not universal else []
     folder.require_files(tag, [*model_files, *partition_files], world_size)
