@@ -4,6 +4,9 @@ import torch
 
 from corpus import same_bits
 from real_megatron import megatron
+from shardbook import dist_checkpointing
+from shardbook.formats.distributed import chunk_table
+from shardbook.storage.location import locate
 
 #: (writer, reader)
 BOTH_WAYS = [("shardbook", "megatron"), ("megatron", "shardbook")]
@@ -41,3 +44,11 @@ def check_gpt_passes_both_ways(peer, folder, save_tp, load_tp):
         loaded = joined([result[pair][0] for result in results])
         assert [name for name in saved if not same_bits(loaded[name], saved[name])] == [], pair
         assert [result[pair][1] for result in results] == [[{"next": 7}, "local 0", 7]] * load_tp
+
+
+def check_an_index_with_a_table_loads(peer, path):
+    whole = torch.arange(4096.0 * 2).reshape(4096, 2)
+    wrap = dist_checkpointing.ShardedTensor.from_rank_offsets
+    dist_checkpointing.save({row: wrap("w", whole[row : row + 1], (0, row, 4096)) for row in range(4096)}, path)
+    assert chunk_table.decode(locate(path / ".metadata").file())
+    assert same_bits(megatron(peer).load(path).tensors["w"], whole)

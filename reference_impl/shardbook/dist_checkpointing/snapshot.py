@@ -1,8 +1,11 @@
 """Copies of a rank's shards in host memory, so that training can go on while they are written."""
 
+import ctypes
+
 import torch
 
 from shardbook.formats.distributed.folder import Piece
+from shardbook.tensors import is_plain_memory
 
 _Kind = tuple[torch.Size, torch.dtype, bool]
 # The buffers of the last finished save. New memory costs a page fault for every page, and pinned memory far more.
@@ -26,7 +29,10 @@ class Snapshot:
             else:
                 with torch.inference_mode(False):  # or a later save outside that mode could not reuse it
                     buffer = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda)
-            buffer.copy_(data.detach(), non_blocking=data.is_cuda)
+            if is_plain_memory(data) and torch.get_num_threads() == 1:  # as under torchrun, where C's copy is faster
+                ctypes.memmove(buffer.data_ptr(), data.data_ptr(), data.nbytes)
+            else:
+                buffer.copy_(data.detach(), non_blocking=data.is_cuda)
             if data.is_cuda:
                 devices.add(data.device)
             self._buffers.setdefault(kind, []).append(buffer)

@@ -1,6 +1,6 @@
 """A job that keeps megatron-core 0.12.3's own wrappers and strategies, and calls Shardbook with them."""
 
-from real_job_checks import check_gpt_passes_both_ways
+from real_job_checks import check_an_index_with_a_table_loads, check_gpt_passes_both_ways
 from real_megatron import megatron
 
 
@@ -30,3 +30,7 @@ def test_its_zarr_and_common_strategies_pick_ours(tmp_path):
     (loaded,) = megatron("megatron012").run_with_shardbook(save_and_load_with_zarr_strategies, 1, str(tmp_path))
     assert loaded == [[0, 1, 2, 3]] * 2
     assert (tmp_path / "w" / ".zarray").is_file()
+
+
+def test_it_passes_over_the_table_after_a_large_index(tmp_path):
+    check_an_index_with_a_table_loads("megatron012", tmp_path / "saved")
