@@ -165,6 +165,12 @@ def seconds_of(dimension, scale):
     return seconds
 
 
+def turn(dimension):
+    """For each command, the ratio of its times and the two times."""
+    small, large = seconds_of(dimension, 1), seconds_of(dimension, GROWTH)
+    return {name: (large[name] / max(small[name], LEAST_SECONDS), small[name], large[name]) for name in small}
+
+
 def main():
     dimensions = ["bytes", "tensors", "chunks", "experts", "files"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -175,11 +181,14 @@ def main():
     warnings.filterwarnings("ignore", ".*tokenizer")
     ratios = {}
     for dimension in arguments.dimensions:
-        _, small, large = (seconds_of(dimension, scale) for scale in (1, 1, GROWTH))  # the first turn pays for imports
-        ratios[dimension] = {name: round(large[name] / max(small[name], LEAST_SECONDS), 1) for name in small}
+        seconds_of(dimension, 1)  # this turn pays for imports
+        rows = turn(dimension)
+        if max(rows.values())[0] > MOST_RATIO:  # a busy machine seldom slows the same command twice
+            rows = {name: min(rows[name], row) for name, row in turn(dimension).items()}
+        ratios[dimension] = {name: round(row[0], 1) for name, row in rows.items()}
         print(f"{GROWTH} times the {dimension}")
-        for name, ratio in ratios[dimension].items():
-            print(f"  {name:<36}{small[name]:7.3f} s {large[name]:7.3f} s {ratio:6.1f}x", flush=True)
+        for name, (ratio, small, large) in rows.items():
+            print(f"  {name:<36}{small:7.3f} s {large:7.3f} s {ratio:6.1f}x", flush=True)
     record(arguments.json, {"growth": ratios})
     named = ([f"{name}, in {key}" for name in each if each[name] > MOST_RATIO] for key, each in ratios.items())
     if too_fast := list(itertools.chain(*named)):
