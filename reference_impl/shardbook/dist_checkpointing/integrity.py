@@ -4,9 +4,10 @@ import hashlib
 import json
 
 from shardbook.errors import DamagedCheckpointError, parsing
-from shardbook.formats.distributed.torch_dist import INDEX
+from shardbook.formats.distributed.torch_dist import INDEX, index_bytes
 from shardbook.storage.commit import Stage
 from shardbook.storage.location import Location
+from shardbook.storage.output import Manifest
 
 INTEGRITY = "integrity.json"
 
@@ -49,6 +50,8 @@ def check_digest(file: Location, expected: str | None) -> None:
 
 
 def check_index(folder: Location) -> None:
-    """Check the index, if it has a digest. All else that a load reads has CRCs, which cost far less to check."""
+    """Check the index, of which a rank may read only a part. All else that a load reads has CRCs of its own."""
+    if INDEX in (manifest := Manifest.read(folder)).files:
+        index_bytes(manifest, folder)
     if (folder / INTEGRITY).is_file():
         check_digest(folder / INDEX, read_digests(folder).get(INDEX))

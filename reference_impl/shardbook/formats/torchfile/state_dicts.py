@@ -10,30 +10,34 @@ import torch
 from shardbook import limits
 from shardbook.checkpoint import Objects
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
-from shardbook.formats.torchfile.loading import OneRanksPart, Storage, torch_load
+from shardbook.formats.torchfile.loading import SMALL_BYTES, OneRanksPart, Storage, torch_load
 from shardbook.storage.location import Location
 from shardbook.storage.unpickle import Placeholder, levels
 from shardbook.tensors import LazyTensor, StoredTensor, Unreadable, checked_shape
 
 #: The key of ``common`` that keeps the module versions which ``load_state_dict`` consults.
 MODULE_VERSIONS = "state_dict_metadata"
-_SMALL_BYTES = 64 << 10
 
 
 def flatten(state: Any, source: object, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested dicts, and of lists of tensors or dicts, under their keys joined by dots."""
-    visits = itertools.count()
+
+    def branches(value: Any) -> dict[Any, Any] | None:
+        if isinstance(value, list | tuple) and any(isinstance(item, dict) or _is_tensor(item) for item in value):
+            return dict(enumerate(value))
+        return value if isinstance(value, dict) else None
+
+    def entered(value: Any) -> list[Any]:
+        return [item for key, item in (branches(value) or {}).items() if not str(key).endswith("_extra_state")]
 
     def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-        limits.enforce(f"The number of entries in {source}", next(visits), limits.YAML_NODES)
-        if isinstance(value, list | tuple) and any(isinstance(item, dict) or _is_tensor(item) for item in value):
-            value = dict(enumerate(value))
-        if isinstance(value, dict) and not name.endswith("_extra_state."):
-            for key, item in value.items():
-                yield from leaves(item, f"{name}{key}.")
-        else:
+        if name.endswith("_extra_state.") or (inside := branches(value)) is None:
             yield name[:-1], value
+        else:
+            for key, item in inside.items():
+                yield from leaves(item, f"{name}{key}.")
 
+    limits.enforce(f"The number of entries in {source}", limits.expanded_size(state, entered), limits.YAML_NODES)
     flat: dict[str, Any] = {}
     for name, value in leaves(state, prefix):
         if name in flat:
@@ -95,7 +99,7 @@ def with_small_tensors_read(value: Any, seen: dict[int, Any] | None = None) -> A
         return seen[id(value)][1]
     result = value
     seen[id(value)] = value, value
-    if isinstance(value, LazyTensor) and value.nbytes <= _SMALL_BYTES:
+    if isinstance(value, LazyTensor) and value.nbytes <= SMALL_BYTES:
         result = value.read()
     elif isinstance(value, dict | list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
