@@ -21,7 +21,6 @@ from shardbook.formats.torchfile import loading
 from shardbook.models import weights
 from shardbook.storage.local import LocalFile
 from shardbook.storage.unpickle import Unpickler
-from shardbook.tensors import LazyTensor
 from shardbook.tensors.tiling import BoxTree
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
@@ -173,12 +172,9 @@ def _noting_memory(rebuild, sizes):
     return noting
 
 
-def test_only_a_large_tensor_in_a_large_file_is_lazy(large_state, monkeypatch):
-    ema = shardbook.open(large_state).common["ema"]
-    assert isinstance(ema["large"], LazyTensor) and torch.equal(ema["large"].read(), LARGE)
-    assert isinstance(ema["count"], torch.Tensor)
-    monkeypatch.undo()
-    assert torch.equal(shardbook.open(large_state).common["ema"]["large"], LARGE)
+def test_a_program_that_opens_it_gets_real_tensors(large_state):
+    opened = shardbook.open(large_state)
+    assert torch.equal(opened.common["ema"]["large"], LARGE) and torch.equal(opened.objects["o/shard_0_1"][0], -LARGE)
 
 
 @pytest.mark.parametrize("values", [LARGE, -LARGE], ids=["common", "object"])

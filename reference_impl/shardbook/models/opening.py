@@ -3,6 +3,7 @@
 from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import parsing
 from shardbook.formats import registry
+from shardbook.formats.distributed.folder import state_in_memory
 from shardbook.formats.fsdp.saves import with_config_beside
 from shardbook.gc_pause import without_collections
 from shardbook.models import editing, joining
@@ -10,7 +11,6 @@ from shardbook.models.dialects import trtllm
 from shardbook.storage.location import PathLike
 
 
-@without_collections()
 def open(path: PathLike | Checkpoint) -> Checkpoint:
     """Open a checkpoint of any format, reading its metadata only.
 
@@ -20,6 +20,16 @@ def open(path: PathLike | Checkpoint) -> Checkpoint:
     Raises:
         CheckpointError: If there is no whole checkpoint at `path`. The message says what is there.
     """
+    before = state_in_memory.set(True)
+    try:
+        return lazily(path)
+    finally:
+        state_in_memory.reset(before)
+
+
+@without_collections()
+def lazily(path: PathLike | Checkpoint) -> Checkpoint:
+    """As `open`, for the tools: the large tensors in a distributed checkpoint's other state stay in their files too."""
     if isinstance(path, Checkpoint):
         return editing.with_edits_applied(path)
     return editing.with_snapshot(with_config_beside(joined(registry.read(registry.find(path)))))

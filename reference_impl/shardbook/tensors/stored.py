@@ -1,5 +1,6 @@
 """A lazy tensor that is a byte range of a file."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from functools import cached_property
@@ -19,7 +20,7 @@ _LEAST_GAP_BYTES = 16 << 10
 
 def checked_shape(shape: Iterable[Any], what: object) -> Shape:
     """A shape taken from a file, refused unless it is made of sensible whole numbers."""
-    shape = tuple(shape)
+    shape = tuple(itertools.islice(shape, limits.TENSOR_AXES + 1))
     if len(shape) > limits.TENSOR_AXES or not all(type(length) is int and length >= 0 for length in shape):
         raise DamagedCheckpointError(f"{what} has an impossible shape, or more than {limits.TENSOR_AXES} axes.")
     if (elements := math.prod(shape) or math.prod(filter(None, shape))) > limits.TENSOR_ELEMENTS:

@@ -146,7 +146,7 @@ def diff(
         raise CheckpointError(f"Tolerances must be finite and not negative, but atol is {atol} and rtol is {rtol}.")
     team, block_bytes = (team or Team()).for_long_jobs(), scan_bytes(max_memory)
     with team.together(), tables_in(family):
-        opened = [without_optimizer(each) if no_optimizer else each for each in map(opening.open, (a, b))]
+        opened = [without_optimizer(each) if no_optimizer else each for each in map(opening.lazily, (a, b))]
         ours, theirs, notes = aligned(opened[0], opened[1], config)
         ours, theirs, may_hold_padding = _without_padding(ours, theirs)
         pairs = {

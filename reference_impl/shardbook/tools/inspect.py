@@ -151,7 +151,7 @@ def inspect(
             f"Cannot draw into {printable(plot)}: its name must end in one of {some(_PICTURE_TYPES)}."
         )
     with tables_in(family), without_collections(lasting=True):
-        checkpoint = opening.open(path)
+        checkpoint = opening.lazily(path)
         model, arguments = summary_of(checkpoint), trainer.arguments(checkpoint)
         summaries = _summaries(checkpoint.tensors)
     chosen = summaries if tensors is None else _matching(summaries, tensors)

@@ -66,7 +66,7 @@ def join(
     union = UnionLocation(options.inputs)
     _require_complete(union)
     try:
-        checkpoint = opening.open(union)
+        checkpoint = opening.lazily(union)
     except DamagedCheckpointError as error:
         cause = re.sub(r" If each node .*", "", str(error))  # that advice has just been taken
         raise _refusal(union, list(union.walk()), cause) from error

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -26,6 +27,8 @@ from shardbook.storage.unpickle import levels
 from shardbook.tensors import LazyTensor, Mosaic, records_of
 
 MARKER, COMMON = "metadata.json", "common.pt"
+#: Set by `shardbook.open`, whose callers get real tensors in the common state and objects, whatever holds the folder.
+state_in_memory = ContextVar("state_in_memory", default=False)
 #: A folder that Megatron does not look in, for the model's config and tokenizer.
 EXTRAS = "shardbook.extras"
 #: Where Megatron-Bridge describes the model, and where it counts steps and samples.
@@ -95,8 +98,9 @@ class Shards(ABC):
 
     def __init__(self, folder: Location, verify: bool = True, for_tools: bool = False) -> None:
         self.folder, self.verify = folder, verify
-        #: Tools leave large tensors of the common state and of objects in their files. A load returns real ones.
         self.for_tools = for_tools
+        #: Whether large tensors of the common state and of objects are left in their files.
+        self.has_lazy_state = for_tools and not state_in_memory.get()
         self._lost: list[DamagedCheckpointError] | None = None
 
     @cached_property
@@ -125,7 +129,7 @@ class Shards(ABC):
     def common(self) -> tuple[dict[Any, Any], File | None]:
         """The common state, and its file if it has one to itself."""
         file = (self.folder / COMMON).file()
-        load = load_state if self.for_tools else torch_load
+        load = load_state if self.has_lazy_state else torch_load
         return as_common_state(load(file, verify=self.verify), file), file
 
     def checkpoint(self, format: str, details: dict[str, str], problems: tuple[str, ...] = ()) -> Checkpoint:

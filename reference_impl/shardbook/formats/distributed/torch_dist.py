@@ -222,7 +222,7 @@ class TorchDistShards(Shards):
         except DamagedCheckpointError as error:
             return SavedObject(MemoryFile(span[0], b""), self._lose(error))
         part = file.part(*span[1:], f"{file.label} ({key!r})")
-        return saved_object(part, self.is_megatron and _is_sharded_name(key), self.for_tools)
+        return saved_object(part, self.is_megatron and _is_sharded_name(key), self.has_lazy_state)
 
     def objects(self) -> Mapping[str, SavedObject]:
         return _OpenedOnDemand((key for key in self.metadata.objects if key != COMMON_OBJECT), self._object)

@@ -191,7 +191,7 @@ class ZarrShards(Shards):
         )
 
     def objects(self) -> dict[str, SavedObject]:
-        return object_files(self.folder, self._listing, self.for_tools)
+        return object_files(self.folder, self._listing, self.has_lazy_state)
 
 
 def object_files(

@@ -124,7 +124,7 @@ def average(
     with team.together(), tables_in(family):
         skipped: dict[str, str] = {}
         if checkpoint_dir is None:
-            inputs = [opening.open(source) for source in sources]
+            inputs = [opening.lazily(source) for source in sources]
         else:
             # A running job may finish a save meanwhile, so one rank decides for all.
             chosen, skipped = team.from_leader(lambda: choose(Run(checkpoint_dir), steps, last))

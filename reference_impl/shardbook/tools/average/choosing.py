@@ -42,7 +42,7 @@ def weights_in(save: Location, step: int) -> Checkpoint:
     format, _ = identify_save(save)
     own, found = registry.identify(save)
     is_inside = format is not None and (found != WHOLE or own is fsdp.FORMAT)  # verl may have gathered the model too
-    checkpoint = opening.joined(registry.read(save, [format])) if format and is_inside else opening.open(save)
+    checkpoint = opening.joined(registry.read(save, [format])) if format and is_inside else opening.lazily(save)
     return checkpoint if step_of(checkpoint) is not None else replace(checkpoint, step=step)
 
 

@@ -153,7 +153,7 @@ def convert(
         tokenizer = None if tokenizer is None else opening.place(tokenizer)
         given = (each for each in (config, tokenizer, family) if each is not None)
         extra_inputs = [locate(opening.place(each)) for each in given]
-        lora = None if adapter is None else opening.open(adapter)
+        lora = None if adapter is None else opening.lazily(adapter)
         extra_inputs += [lora.location] if lora and lora.location else []
         options = WriteOptions(
             overwrite=overwrite,
@@ -163,7 +163,7 @@ def convert(
             max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         )
         cast = _parse_dtype(dtype)
-        source, src = opening.open(src), opening.place(src)
+        source, src = opening.lazily(src), opening.place(src)
         request = Request(ledger, read_config(config), tokenizer, cast, tp, pp, ep=ep)
         kept = without_optimizer(source, ledger, "optimizer state, as asked") if no_optimizer else source
         kept = renamed(selected(kept, select, ledger), rename, ledger)
@@ -273,14 +273,16 @@ def _name(src: PathLike) -> str:
 
 def _is_finished(target: Location) -> bool:
     try:
-        return target.exists() and opening.open(target) is not None
+        return target.exists() and opening.lazily(target) is not None
     except CheckpointError:
         return False
 
 
 def _require_untrained(output: Checkpoint, target: Location, to: str) -> None:
     """A trainer may have saved into a run folder that we wrote, and it then stands for another model."""
-    if registry.targets()[to].dialect is Dialect.MEGATRON_LM and (opening.open(target).step or 0) != (output.step or 0):
+    if registry.targets()[to].dialect is Dialect.MEGATRON_LM and (opening.lazily(target).step or 0) != (
+        output.step or 0
+    ):
         raise CheckpointError(
             f"{target} held this conversion, but a run has since saved into it. Name another folder for the output."
         )

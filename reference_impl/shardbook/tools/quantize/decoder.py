@@ -1,6 +1,7 @@
 """A Llama-style model that runs in float32 with one layer in memory at a time."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -51,6 +52,10 @@ class Decoder:
             if not isinstance(config[name], int | float) or not config[name] > 0:
                 raise CheckpointError(f"The config's {name} should be a positive number, and is {config[name]!r}.")
         self._check_tensors()
+        #: For each layer, the full names of its tensors by their names within it.
+        self.layer_names: dict[int, dict[str, str]] = {}
+        for found in filter(None, map(re.compile(r"model\.layers\.(\d{1,9})\.(.*)").fullmatch, self.tensors)):
+            self.layer_names.setdefault(int(found[1]), {})[found[2]] = found[0]
         self._frequencies, self._amplitude = _rope(config)
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -60,7 +65,7 @@ class Decoder:
         settings = completed({**sizes, "activation": "swiglu", TIED: config.get("tie_word_embeddings")})
         attention_bias = config.get("attention_bias")
         has_bias = {"linear_qkv": attention_bias or qwen, "linear_proj": attention_bias and not qwen}
-        for row, name, hf_names in placed_rows(LLAMA, settings):
+        for row, name, hf_names in placed_rows(LLAMA, settings, self.tensors):
             module, kind = name.split(".")[-2:]
             if kind != "bias" or has_bias.get(module, config.get("mlp_bias")):
                 parts = row.unfuse(zeros(row.part.shape_for(settings) or (), torch.float32), settings)
@@ -89,8 +94,7 @@ class Decoder:
 
     def read_layer(self, index: int) -> Weights:
         """The weights of one layer, by names like ``mlp.up_proj.weight``."""
-        prefix = f"model.layers.{index}."
-        return {name.removeprefix(prefix): self.read(name) for name in self.tensors if name.startswith(prefix)}
+        return {short: self.read(name) for short, name in self.layer_names[index].items()}
 
     def embed(self, windows: torch.Tensor) -> torch.Tensor:
         """Look up token ids in the embedding. It can be larger than a layer, so it is read in blocks."""

@@ -90,7 +90,7 @@ def quantize_layer(layout: Layout, index: int, hidden: torch.Tensor | None) -> t
     others = {name: each for name, each in weights.items() if not name.endswith("inv_freq")}
     stored = layout.layer_tensors(index, QuantizedLayer(matrices, others, cache_peaks))
 
-    source = sum(tensor.nbytes for name, tensor in decoder.tensors.items() if name.startswith(f"model.layers.{index}."))
+    source = sum(decoder.tensors[name].nbytes for name in decoder.layer_names[index].values())
     size = sum(tensor.nbytes for tensor in stored.values())
     in_order = {name: output_errors[name] for name in layout.linears if observer}
     return stored, LayerReport(source, size, (squared_error / (squared_size or 1)) ** 0.5, in_order)

@@ -94,7 +94,7 @@ def perplexity(
 def _open(
     path: PathLike, config: PathLike | None, tokenizer: PathLike | None, device: str | None
 ) -> tuple[Checkpoint, Decoder]:
-    stored = opening.open(path)
+    stored = opening.lazily(path)
     if is_simulated(stored):  # it has an architecture of its own, so `config` is for the other one
         return stored, Decoder(as_hf(stored, tokenizer=tokenizer, dtype=torch.float32), device)
     return stored, Decoder(as_hf(stored, config, tokenizer), device)

@@ -117,7 +117,7 @@ def quantize(
         progress: Called with the number of layers done, and their total.
     """
     scheme = _check_options(algorithm, calibration, group_size, kv_cache, rounding, dtype, tp, pp)
-    source, target = opening.open(src), locate(dst)
+    source, target = opening.lazily(src), locate(dst)
     _check_target(to, target, {"--tp": tp > 1, "--pp": pp > 1, "--compress": compress})
     if source.dialect is Dialect.TENSORRT_LLM:
         raise CheckpointError(f"{source.location} is already a .qnemo. Start from the original weights.")

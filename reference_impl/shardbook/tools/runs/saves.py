@@ -122,7 +122,7 @@ def open_parts(location: Location) -> tuple[Trainer | None, list[Checkpoint]]:
     """The trainer whose save this is, if it is more than a checkpoint, and the checkpoints in it."""
     format, _ = identify_save(location)
     trainer = TRAINERS.get(format.name) if format else None
-    return trainer, list(map(opening.joined, trainer.parts(location))) if trainer else [opening.open(location)]
+    return trainer, list(map(opening.joined, trainer.parts(location))) if trainer else [opening.lazily(location)]
 
 
 def reason_to_set_aside(checkpoint: Checkpoint) -> str | None:

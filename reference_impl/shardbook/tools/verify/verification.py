@@ -161,7 +161,7 @@ def check(
             # A checkpoint that is replaced meanwhile would look damaged, though neither version is.
             if not isinstance(path, Checkpoint):
                 reading.enter_context(unchanged(locate(path)))
-            checkpoint = opening.open(path) if isinstance(path, Checkpoint) else _open_what_remains(path)
+            checkpoint = opening.lazily(path) if isinstance(path, Checkpoint) else _open_what_remains(path)
             if checkpoint.location is not None:
                 reading.enter_context(unchanged(checkpoint.location))
             report = _verify(checkpoint, quick, scan_bytes(max_memory), progress, team)
@@ -184,7 +184,7 @@ def _with_mismatch(report: Verification, found: MismatchError | None) -> Verific
 def _open_what_remains(path: PathLike) -> Checkpoint:
     """Open as much as can be opened, so that one lost file does not hide the damage in the others."""
     try:
-        return opening.open(path)
+        return opening.lazily(path)
     except DamagedCheckpointError as error:
         if error.remains is None:
             raise
