@@ -4,7 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardbook.geometry import Box, balance, find_flaws, flat_range_boxes, span
+from shardbook.balancing import balance
+from shardbook.geometry import Box, flat_range_boxes, span
+from shardbook.tensors.coverage import find_flaws
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)

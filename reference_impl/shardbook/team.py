@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardbook.balancing import balance
 from shardbook.errors import CheckpointError, DamagedCheckpointError, describe_os_error
-from shardbook.geometry import balance
 
 T = TypeVar("T")
 R = TypeVar("R")

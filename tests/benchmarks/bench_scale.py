@@ -25,7 +25,8 @@ from shardbook.dist_checkpointing.validation import check_claims, claims_of
 from shardbook.formats.distributed import torch_dist
 from shardbook.formats.distributed.folder import COMMON, MARKER, CheckpointingConfig
 from shardbook.storage.location import locate
-from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.manifest import MANIFEST
+from shardbook.storage.output import Output
 from shardbook.storage.sink import Digest
 from shardbook.tools.inspect import inspect
 

@@ -17,7 +17,7 @@ from shardbook.checkpoint import Parallel
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
 from shardbook.formats import registry
 from shardbook.models import parallel
-from shardbook.storage.output import Manifest
+from shardbook.storage.manifest import Manifest
 from shardbook.storage.tar import as_folder
 from shardbook.tensors import in_memory
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import shardbook
 from corpus import case, cases, same_bits
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
-from shardbook.geometry import find_flaws
+from shardbook.tensors.coverage import find_flaws
 
 every_case = pytest.mark.parametrize("folder", cases("deepspeed", "*zero*_ws*"), ids=lambda folder: folder.name)
 KINDS = ("exp_avg", "exp_avg_sq")

@@ -14,7 +14,7 @@ from shardbook.formats import registry
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage import replacing
 from shardbook.storage.location import locate
-from shardbook.storage.output import Manifest
+from shardbook.storage.manifest import Manifest
 from shardbook.storage.sink import Digest
 from shardbook.storage.staging import clear_dead
 from shardbook.tensors import in_memory

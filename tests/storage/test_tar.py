@@ -10,7 +10,7 @@ from shardbook import limits
 from shardbook.errors import CheckpointError, DamagedCheckpointError
 from shardbook.storage import gzip as seekable_gzip
 from shardbook.storage.location import MemoryFile, locate
-from shardbook.storage.output import Manifest
+from shardbook.storage.manifest import Manifest
 from shardbook.storage.sink import Digest
 from shardbook.storage.tar import as_folder, tar_output
 

@@ -7,7 +7,7 @@ from shardbook.errors import DamagedCheckpointError, parsing
 from shardbook.formats.distributed.torch_dist import INDEX, index_bytes
 from shardbook.storage.commit import Stage
 from shardbook.storage.location import Location
-from shardbook.storage.output import Manifest
+from shardbook.storage.manifest import Manifest
 
 INTEGRITY = "integrity.json"
 

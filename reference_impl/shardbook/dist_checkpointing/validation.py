@@ -10,13 +10,14 @@ from shardbook.dist_checkpointing.mapping import ShardedObject, ShardedTensor, i
 from shardbook.errors import ChangedError, CheckpointError, some
 from shardbook.formats.distributed.folder import COMMON
 from shardbook.formats.distributed.torch_dist import COMMON_OBJECT, INDEX
-from shardbook.geometry import Box, Shape, find_flaws
+from shardbook.geometry import Box, Shape
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
-from shardbook.storage.output import MANIFEST
+from shardbook.storage.manifest import MANIFEST
 from shardbook.storage.sink import Digest
 from shardbook.team import Team
 from shardbook.tensors import checked_shape
+from shardbook.tensors.coverage import find_flaws
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from shardbook.storage.disk import entries, first_link, folders_above, is_real_f
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location, MemoryFile
-from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.manifest import MANIFEST
+from shardbook.storage.output import Output
 from shardbook.storage.replacing import ExistsError, Replacement
 from shardbook.storage.sink import Sink
 from shardbook.tensors import finish_checks, records_of

@@ -11,7 +11,7 @@ from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, parsing
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import Location, MemoryFile
-from shardbook.storage.output import MANIFEST, Manifest
+from shardbook.storage.manifest import MANIFEST, Manifest
 from shardbook.storage.sink import Digest
 
 if TYPE_CHECKING:

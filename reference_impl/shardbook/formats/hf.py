@@ -17,7 +17,8 @@ from shardbook.formats.torchfile.loading import torch_load
 from shardbook.formats.torchfile.state_dicts import flatten
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import File, Location, locate
-from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.manifest import MANIFEST, Manifest
+from shardbook.storage.output import Output
 from shardbook.storage.sink import Digest
 from shardbook.tensors import LazyTensor
 

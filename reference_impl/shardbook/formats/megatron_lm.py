@@ -16,7 +16,8 @@ from shardbook.formats.nemo import detect_sharded, read_sharded
 from shardbook.formats.torchfile import state_dicts
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import Location
-from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.manifest import MANIFEST
+from shardbook.storage.output import Output
 from shardbook.storage.replacing import ExistsError
 from shardbook.storage.sink import Sink
 from shardbook.tensors import LazyTensor

@@ -18,7 +18,8 @@ from shardbook.formats.torchfile.saving import torch_save
 from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml, yaml_bytes
 from shardbook.storage.location import File, Location
-from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.manifest import MANIFEST, Manifest
+from shardbook.storage.output import Output
 from shardbook.storage.reading import unchanged
 from shardbook.storage.sink import Sink
 from shardbook.storage.tar import TarLocation, as_folder, tar_output

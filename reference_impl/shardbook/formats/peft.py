@@ -10,7 +10,7 @@ from shardbook.formats.format import NONE, WHOLE, Format, Found, Holds, State
 from shardbook.formats.hf import ADAPTER_CONFIG
 from shardbook.formats.writing import WriteOptions
 from shardbook.storage.location import Location
-from shardbook.storage.output import MANIFEST, Manifest
+from shardbook.storage.manifest import MANIFEST, Manifest
 
 #: In the order in which peft looks.
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -14,7 +14,8 @@ from shardbook.formats.safetensors import read_tensors, write_tensors
 from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.storage.location import File, Location
-from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.manifest import MANIFEST, Manifest
+from shardbook.storage.output import Output
 from shardbook.storage.sink import Sink
 from shardbook.storage.tar import as_folder, tar_output
 

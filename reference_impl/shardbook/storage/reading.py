@@ -10,7 +10,7 @@ from shardbook.storage.disk import is_visible
 from shardbook.storage.journal import JOURNAL, settle
 from shardbook.storage.local import LocalLocation, identity
 from shardbook.storage.location import Location
-from shardbook.storage.output import MANIFEST
+from shardbook.storage.manifest import MANIFEST
 from shardbook.storage.staging import replaced_path
 
 

@@ -15,7 +15,8 @@ from typing import NamedTuple, Protocol
 from shardbook.errors import CheckpointError
 from shardbook.storage import journal
 from shardbook.storage.disk import copy_permissions, entries, folders_above, is_real_folder, sync_folder
-from shardbook.storage.output import MANIFEST, Output
+from shardbook.storage.manifest import MANIFEST
+from shardbook.storage.output import Output
 from shardbook.storage.staging import Staging
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from shardbook.geometry import balance
+from shardbook.balancing import balance
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,21 +6,12 @@ asks for a block, so memory does not depend on the size of the model.
 
 from shardbook.tensors.cast import checked_cast
 from shardbook.tensors.checks import finish_checks, records_of
-from shardbook.tensors.lazy import (
-    BLOCK_BYTES,
-    Computed,
-    LazyTensor,
-    Strided,
-    Unreadable,
-    as_lazy,
-    flat_views,
-    in_memory,
-    zeros,
-)
+from shardbook.tensors.lazy import BLOCK_BYTES, Computed, LazyTensor, Strided, flat_views
 from shardbook.tensors.memory import bytes_of, dtype_name, is_packed, is_plain_memory
 from shardbook.tensors.mosaic import Mosaic, Tile, concatenate, resized, stack
 from shardbook.tensors.stored import StoredTensor, checked_shape
 from shardbook.tensors.subclass import fill_opaque, has_own_storage, is_opaque, plain_values
+from shardbook.tensors.values import Unreadable, as_lazy, in_memory, zeros
 
 __all__ = [
     "BLOCK_BYTES",

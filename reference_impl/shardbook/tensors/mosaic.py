@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
-from shardbook.geometry import Box, Flaw, Shape
-from shardbook.tensors.lazy import LazyTensor, as_lazy, zeros
+from shardbook.geometry import Box, Shape
+from shardbook.tensors.coverage import Flaw
+from shardbook.tensors.lazy import LazyTensor
 from shardbook.tensors.tiling import Tiling
+from shardbook.tensors.values import as_lazy, zeros
 
 
 class Tile(NamedTuple):

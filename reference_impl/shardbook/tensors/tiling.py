@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from shardbook.geometry import Box, Flaw, Shape, find_flaws
+from shardbook.geometry import Box, Shape
+from shardbook.tensors.coverage import Flaw, find_flaws
 
 #: A tile's number, the part of it that is wanted, and where that goes in the result (None if it is the whole result).
 Overlap = tuple[int, Box, tuple[slice, ...] | None]

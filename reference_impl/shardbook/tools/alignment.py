@@ -23,7 +23,8 @@ from shardbook.models.quantized import quantized_names
 from shardbook.models.record import record_of
 from shardbook.models.settings import ZERO_CENTRED, Settings, differences, with_one_width, with_yarn_in_full
 from shardbook.tensors import LazyTensor, concatenate
-from shardbook.tools.convert.translation import Config, as_hf, read_config
+from shardbook.tools.convert.given_config import read_config
+from shardbook.tools.convert.translation import Config, as_hf
 
 # Fields that describe the file or the layout, and not the model.
 _INCIDENTAL = re.compile(r"\w+_version|_name_or_path|(torch_)?dtype|\w+_parallel_size|mapping|producer|rank")

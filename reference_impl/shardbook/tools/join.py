@@ -15,7 +15,8 @@ from shardbook.formats.distributed.torch_dist import INDEX, index_bytes
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY, WriteOptions
 from shardbook.models import opening
 from shardbook.storage.location import File, Location, PathLike, locate
-from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.manifest import MANIFEST, Manifest
+from shardbook.storage.output import Output
 from shardbook.storage.union import UnionLocation
 from shardbook.text import count, format_size, parse_size
 from shardbook.tools.runs.folder import step_in_name

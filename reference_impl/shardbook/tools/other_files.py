@@ -14,7 +14,7 @@ from shardbook.models.ledger import FILES, Ledger
 from shardbook.storage.disk import folders_above
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import Location, PathLike, locate
-from shardbook.storage.output import MANIFEST
+from shardbook.storage.manifest import MANIFEST
 from shardbook.storage.tar import as_folder
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|q?nemo|gguf|onnx|h5|msgpack|distcp|metadata)")

@@ -12,7 +12,7 @@ import shardbook
 from real_megatron import PeerError, Trained, train, trainer
 from shardbook.dist_checkpointing import load_common_state_dict
 from shardbook.errors import DamagedCheckpointError
-from shardbook.storage.output import MANIFEST
+from shardbook.storage.manifest import MANIFEST
 
 FLAGS = shlex.split("""
     --num-layers 2 --hidden-size 16 --ffn-hidden-size 32 --num-attention-heads 4 --swiglu --disable-bias-linear

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardbook.balancing import balance
 from shardbook.dist_checkpointing.context import Job
 from shardbook.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from shardbook.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, StateDict, is_main_replica
@@ -18,7 +19,6 @@ from shardbook.dist_checkpointing.strategies.base import (
     SaveShardedStrategy,
 )
 from shardbook.errors import CheckpointError
-from shardbook.geometry import balance
 from shardbook.launcher.devices import uses_nccl
 from shardbook.team import Team
 

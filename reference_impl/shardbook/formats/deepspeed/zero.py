@@ -17,7 +17,7 @@ from shardbook.formats.lightning import moments
 from shardbook.formats.torchfile.state_dicts import tensors_and_objects, with_small_tensors_read
 from shardbook.geometry import Shape
 from shardbook.storage.location import Location
-from shardbook.storage.output import MANIFEST
+from shardbook.storage.manifest import MANIFEST
 from shardbook.storage.reading import unchanged
 from shardbook.tensors import LazyTensor, checked_shape
 

@@ -22,7 +22,8 @@ from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.geometry import Box, Shape
 from shardbook.storage.location import File, Location
-from shardbook.storage.output import Manifest, Output
+from shardbook.storage.manifest import Manifest
+from shardbook.storage.output import Output
 from shardbook.storage.unpickle import levels
 from shardbook.tensors import LazyTensor, Mosaic, records_of
 

@@ -34,7 +34,8 @@ from shardbook.formats.torchfile.saving import write_archive, write_object
 from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, flat_range_boxes
 from shardbook.storage.location import File, Location, MemoryFile
-from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.manifest import MANIFEST, Manifest
+from shardbook.storage.output import Output
 from shardbook.storage.sink import Sink
 from shardbook.storage.threads import in_threads
 from shardbook.tensors import Computed, LazyTensor, Mosaic, Tile, flat_views

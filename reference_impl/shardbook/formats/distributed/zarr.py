@@ -36,7 +36,8 @@ from shardbook.geometry import Box, Shape, grid, row_major_strides
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location
-from shardbook.storage.output import MANIFEST, Manifest, Output
+from shardbook.storage.manifest import MANIFEST, Manifest
+from shardbook.storage.output import Output
 from shardbook.storage.record import Record
 from shardbook.storage.sink import Digest
 from shardbook.tensors import Computed, LazyTensor, Mosaic, StoredTensor, Tile, checked_shape, dtype_name, resized

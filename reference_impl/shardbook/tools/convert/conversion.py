@@ -28,8 +28,9 @@ from shardbook.text import format_size, parse_size
 from shardbook.tools.convert import merging
 from shardbook.tools.convert.cache import converting_alone, default_destination
 from shardbook.tools.convert.choosing import renamed, selected
+from shardbook.tools.convert.given_config import read_config
 from shardbook.tools.convert.recipe import Recipe, resumption_for
-from shardbook.tools.convert.translation import read_config, translated
+from shardbook.tools.convert.translation import translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
 from shardbook.tools.scanning import meter
 from shardbook.tools.verify.in_passing import Watch, source_problems

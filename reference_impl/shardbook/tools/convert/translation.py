@@ -3,10 +3,7 @@
 Every step is lazy, and enters what it does not simply copy in the request's ledger.
 """
 
-import contextlib
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -20,13 +17,11 @@ from shardbook.models.dialects.hf import has_hf_names
 from shardbook.models.hf_config import with_defaults
 from shardbook.models.hf_names import with_common_tensors
 from shardbook.models.keys import is_gpt
-from shardbook.models.known_settings import HARMLESS_IN_HF
 from shardbook.models.ledger import Ledger
-from shardbook.models.model import Request, carried_config, weights_only
-from shardbook.storage.location import PathLike, locate
-from shardbook.tools.convert.values import cast, real_values, with_scheme
-
-Config = PathLike | Checkpoint | Mapping[str, Any] | None
+from shardbook.models.model import Request, weights_only
+from shardbook.storage.location import PathLike
+from shardbook.tools.convert.given_config import Config, account_for_config, read_config, with_scheme
+from shardbook.tools.convert.values import cast, real_values
 
 
 def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoint:
@@ -43,7 +38,7 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
     keeps_codes = not (request.dtype or _needs_real_values(source, target, request))
     if keeps_codes and target.dialect is Dialect.HF:
         request = with_scheme(source, request)
-    _account_for_config(source, request)
+    account_for_config(source, request)
     if not keeps_codes:
         source = real_values(source, request)
     needs_model = encoder is not None and not is_adapter and encoder.needs_model(source, request)
@@ -61,16 +56,6 @@ def translated(source: Checkpoint, target: Format, request: Request) -> Checkpoi
     if target.dialect is Dialect.MEGATRON:
         trainer.advise_on_bare(source, request.ledger)
     return _what_fits(source, target, request.ledger)
-
-
-def _account_for_config(source: Checkpoint, request: Request) -> None:
-    """``--config`` takes the place of a config.json that the source has, so report each field in which they differ."""
-    if request.config and (own := carried_config(source)):
-        old, new = own, request.config
-        with contextlib.suppress(CheckpointError):
-            old, new = with_defaults(own), with_defaults(request.config)
-        names = [name for name in old | new if name not in HARMLESS_IN_HF - {"model_type"}]
-        request.ledger.update(old, {name: new.get(name) for name in names})
 
 
 def _needs_real_values(source: Checkpoint, target: Format, request: Request) -> bool:
@@ -104,21 +89,3 @@ def as_hf(
     request = Request(ledger or Ledger(), read_config(config), tokenizer, dtype, is_written=False)
     model = translated(source, hf.FORMAT._replace(holds=Holds.CONFIG | Holds.FILES), request)
     return replace(model, config=with_defaults(model.config))
-
-
-def read_config(config: Config) -> dict[str, Any]:
-    """The Hugging Face config that ``--config`` names, or an empty dict."""
-    if config is None or isinstance(config, Mapping):
-        return dict(config or {})
-    if isinstance(config, Checkpoint):
-        if not carried_config(config):
-            raise CheckpointError(f"{config.location} has no Hugging Face config to give as --config.")
-        return carried_config(config)
-    location = locate(config)
-    location = location / "config.json" if location.is_dir() else location
-    if not location.is_file():
-        raise CheckpointError(f"The config {location} does not exist. Give a Hugging Face config.json.")
-    content = location.file().read_json()
-    if not isinstance(content.get("model_type"), str):
-        raise CheckpointError(f"{location} has no model_type, so it is not a Hugging Face config.json.")
-    return content

@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 from shardbook.checkpoint import Checkpoint, Dialect
-from shardbook.errors import CheckpointError, some
 from shardbook.models import quantized
 from shardbook.models.dialects import trtllm
 from shardbook.models.dialects.nemo import PRECISIONS
@@ -23,24 +22,6 @@ def real_values(source: Checkpoint, request: Request) -> Checkpoint:
     if request.config and quantized.quantized_names(source):
         source = replace(source, config=source.config | request.config)
     return quantized.dequantized(source, request.dtype, request.ledger)
-
-
-def with_scheme(source: Checkpoint, request: Request) -> Request:
-    """For codes that are kept: a given config has to say what they mean, or they would be loaded as weights."""
-    if (
-        not request.config
-        or quantized.stated_scheme(request.config)
-        or not (names := quantized.quantized_names(source))
-    ):
-        return request
-    if scheme := quantized.stated_scheme(source.config):
-        return replace(request, config={**request.config, "quantization_config": scheme})
-    if quantized.SCHEME_FILE not in source.artifacts:
-        raise CheckpointError(
-            f"{some(names, 2)} are quantized, but the config has no quantization_config to say how. "
-            "Give the config that they came with."
-        )
-    return request
 
 
 def cast(source: Checkpoint, request: Request) -> Checkpoint:

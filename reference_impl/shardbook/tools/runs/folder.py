@@ -16,7 +16,7 @@ from shardbook.formats.torchfile.loading import is_torch_file
 from shardbook.formats.trainers import BRIDGE_TRACKER, files_of_save, identify_save, load_record, tracked_step
 from shardbook.storage.journal import STAGING_NAME, is_bookkeeping
 from shardbook.storage.location import Location, PathLike, locate
-from shardbook.storage.output import MANIFEST
+from shardbook.storage.manifest import MANIFEST
 from shardbook.storage.reading import settled
 from shardbook.storage.staging import REPLACED_NAME
 from shardbook.tools.runs.saves import EXPORTED, save_or_flaw

@@ -12,7 +12,7 @@ from shardbook.formats.torchfile.loading import is_torch_file
 from shardbook.formats.trainers import files_of_save
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.location import File, Location
-from shardbook.storage.output import MANIFEST, Manifest
+from shardbook.storage.manifest import MANIFEST, Manifest
 from shardbook.storage.record import HashedRange, Record
 from shardbook.storage.sink import Digest
 from shardbook.storage.tar import as_folder

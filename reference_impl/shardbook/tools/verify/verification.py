@@ -18,7 +18,7 @@ from shardbook.models.buckets import Padding, bucket_padding
 from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.models.weights import MismatchError, SurplusError
 from shardbook.storage.location import PathLike, locate
-from shardbook.storage.output import Manifest
+from shardbook.storage.manifest import Manifest
 from shardbook.storage.reading import unchanged
 from shardbook.storage.record import Record
 from shardbook.team import Team
