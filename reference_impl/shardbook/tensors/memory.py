@@ -30,8 +30,8 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a tensor that `is_plain_memory`, shared and writable."""
-    if not tensor.nbytes:
+    if not (length := tensor.nbytes):
         return memoryview(bytearray())
-    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory = (ctypes.c_ubyte * length).from_address(tensor.data_ptr())
     memory.owner = tensor  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")

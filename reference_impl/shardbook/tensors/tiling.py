@@ -2,7 +2,6 @@
 
 import operator
 import weakref
-from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -85,13 +84,23 @@ class Tiling:
     def _tree(self) -> BoxTree:
         return BoxTree.of(np.array(self.boxes))
 
+    @cached_property
+    def _corners(self) -> list[tuple[Shape, Shape]]:
+        return [(box.offset, box.end) for box in self.boxes]
+
     def overlaps(self, wanted: Box) -> list[Overlap]:
         """Intersect `wanted` with every tile."""
         if (known := self._answers.get(wanted)) is not None:
             return known
-        nearby: Iterable[int] = range(len(self.boxes))
+        start, end = wanted.offset, wanted.end
         if len(self.boxes) > _FEW_TILES:
-            nearby = sorted(self._tree.meeting(wanted.offset, wanted.end))
+            nearby = sorted(self._tree.meeting(start, end))
+        else:  # ruling a tile out is quicker than intersecting it
+            nearby = [
+                tile
+                for tile, (first, last) in enumerate(self._corners)
+                if all(map(operator.lt, first, end)) and all(map(operator.gt, last, start))
+            ]
         found = []
         for tile in nearby:
             if shared := wanted.intersect(self.boxes[tile]):

@@ -52,9 +52,9 @@ def byte_blocks(tensor: AnyTensor, block_bytes: int = BLOCK_BYTES) -> Iterator[m
 
 def write_tensor(sink: Sink, tensor: AnyTensor, block_bytes: int = BLOCK_BYTES, progress: Advance | None = None) -> int:
     """Append the tensor's bare bytes, and return their CRC-32."""
-    if (crc := sink.step_over(tensor.nbytes)) is not None:
+    if (crc := sink.step_over(length := tensor.nbytes)) is not None:
         if progress:
-            progress(tensor.nbytes)
+            progress(length)
         return crc
     digests = []
     for block in byte_blocks(tensor, block_bytes):
