@@ -134,7 +134,8 @@ def measure(job, gibibytes, rounds):
                     outputs.append(weights(output))
                 shutil.rmtree(output)
             if outputs:
-                torch.testing.assert_close(*outputs, **tolerance)
+                # We also write the norm before the experts under the name that Megatron's other layer spec asks for.
+                torch.testing.assert_close({name: outputs[0][name] for name in outputs[1]}, outputs[1], **tolerance)
                 outputs.clear()
     return {
         name: {figure: round(statistics.median(each[figure] for each in all_runs), 2) for figure in all_runs[0]}
