@@ -1,6 +1,9 @@
 """An interrupted conversion to a folder goes on from what it had finished."""
 
+import errno
+import json
 import os
+import pathlib
 import random
 import shutil
 import signal
@@ -18,6 +21,8 @@ from corpus import case
 from damage import names_below
 from shardbook.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
 from shardbook.storage import resuming
+from shardbook.storage.output import Output
+from shardbook.storage.record import Record
 from shardbook.team import Team
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokenizer")
@@ -81,14 +86,13 @@ def test_the_result_is_that_of_one_run(options, source, tmp_path):
     assert finish(source, tmp_path / "out", **options)
 
 
-def test_what_was_finished_is_not_read_from_the_source_again(source, tmp_path):
+def test_what_was_finished_is_not_read_from_the_source_again(source, tmp_path, monkeypatch):
     interrupt(source, tmp_path / "out", at=1)
-    before, values = (source / "model.safetensors").stat(), load_file(MODEL / "model.safetensors")
-    save_file({name: each + 1 for name, each in values.items()}, source / "model.safetensors", {"format": "pt"})
-    os.utime(source / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (source / "slurm-2.out").write_text("The job was started again.")
+    read, read_into = [], Record.read_into
+    monkeypatch.setattr(Record, "read_into", lambda record, *args: read.append(record.name) or read_into(record, *args))
     shardbook.convert(source, tmp_path / "out", to="hf")
-    found = load_file(tmp_path / "out/model.safetensors")
-    assert sum(not torch.equal(found[name], values[name]) for name in values) == 1  # the one that was being written
+    assert len(read) == 1  # the one that was being written
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -104,14 +108,51 @@ def test_whatever_became_of_the_unfinished_files(seed, source, tmp_path):
     finish(source, tmp_path / "out", **options)
 
 
-@pytest.mark.parametrize("change", ["weights", "option"])
+@pytest.mark.parametrize("change", ["model.safetensors", "adapter_config.json", "the options"])
 def test_another_conversion_starts_again(change, source, tmp_path):
-    interrupt(source, tmp_path / "out", dtype="bf16")
-    if change == "weights":
-        values = {name: each + 1 for name, each in load_file(MODEL / "model.safetensors").items()}
-        save_file(values, source / "model.safetensors", {"format": "pt"})
-    with pytest.warns(CheckpointWarning, match="cannot be continued"):
-        assert not finish(source, tmp_path / "out", dtype="bf16" if change == "weights" else "fp16")
+    adapter = shutil.copytree(MODEL.with_name("checkpoint"), tmp_path / "adapter")
+    options = {"dtype": "bf16", "adapter": adapter / "adapter_model.safetensors"}
+    interrupt(source, tmp_path / "out", **options)
+    if change == "model.safetensors":  # with the same size and date, as from a reproducible archive
+        values = {name: each + 1 for name, each in load_file(MODEL / change).items()}
+        save_file(values, source / change, {"format": "pt"})
+        shutil.copystat(MODEL / change, source / change)
+    elif change == "adapter_config.json":
+        with_another_alpha(adapter)
+    else:
+        options["dtype"] = "fp16"
+    with pytest.warns(CheckpointWarning, match=f"cannot be continued.*{change}"):
+        assert not finish(source, tmp_path / "out", **options)
+
+
+def with_another_alpha(adapter):
+    file = adapter / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 77}))
+
+
+def test_the_cache_too_minds_a_file_beside_the_one_that_is_named(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("NRL_MEGATRON_CHECKPOINT_DIR", str(tmp_path / "cache"))
+    adapter = shutil.copytree(MODEL.with_name("checkpoint"), tmp_path / "adapter") / "adapter_model.safetensors"
+    assert [shardbook.convert(source, to="hf", adapter=adapter).reused for _ in range(2)] == [False, True]
+    with_another_alpha(adapter.parent)
+    assert not shardbook.convert(source, to="hf", adapter=adapter).reused
+
+
+def test_a_file_that_only_the_first_run_wrote_is_not_published(source, tmp_path):
+    (interrupt(source, tmp_path / "out") / "new/stray.json").write_text("{}")
+    assert finish(source, tmp_path / "out")
+
+
+def test_a_disk_that_fills_up_at_the_end_loses_no_work(source, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        for owner, step in ((Output, "seal"), (pathlib.Path, "write_text")):
+            patch.setattr(owner, step, full)
+            with pytest.raises(CheckpointError, match="No space"), pytest.warns(CheckpointWarning, match="is kept"):
+                shardbook.convert(source, tmp_path / "out", to="hf")
+    assert finish(source, tmp_path / "out")
 
 
 def test_a_source_behind_a_url(tmp_path):
@@ -131,6 +172,8 @@ def test_the_old_checkpoint_stays_until_the_end_and_a_refusal_loses_no_work(sour
     interrupt(source, output, overwrite=True)
     with pytest.raises(CheckpointError, match="already exists"), pytest.warns(CheckpointWarning, match="is kept"):
         shardbook.convert(source, output, to="hf")
+    with pytest.raises(CheckpointError, match="already exists"):
+        shardbook.convert(source, output, to="hf", dtype="fp16")
     assert contents(output) == old
     assert finish(source, output, overwrite=True)
 

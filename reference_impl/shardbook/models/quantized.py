@@ -81,13 +81,13 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledge
             weight = name.removesuffix("_blocks")
             scale = _scale_name(name, "MXFP4", [f"{weight}_scales"], stored)
             # The cast comes first, so that a reader who transposes an expert back gets it in its stored order.
-            tensors[weight] = _Rounded(_mxfp4(name, tensors.pop(name), stored[scale]), dtype, name).permute(0, 2, 1)
+            tensors[weight] = checked_cast(_mxfp4(name, tensors.pop(name), stored[scale]), dtype, name).permute(0, 2, 1)
         else:
             weight = name.removesuffix("_packed")
             codes = _plain_codes(name, weight, stored, scheme)
             kind = "FP8" if codes.dtype.is_floating_point else "integer"
             scale = _scale_name(name, kind, [weight + ending for ending in _PLAIN_SCALES], stored)
-            tensors[weight] = _Rounded(_in_blocks(name, codes, stored[scale], scheme), dtype, name)
+            tensors[weight] = checked_cast(_in_blocks(name, codes, stored[scale], scheme), dtype, name)
             if weight != name:
                 del tensors[name]
             spent += filter(stored.__contains__, [f"{weight}_shape"])
@@ -102,17 +102,6 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None, ledger: Ledge
         config.pop("quantization_config", None)
     artifacts = {name: file for name, file in checkpoint.artifacts.items() if name != SCHEME_FILE}
     return replace(checkpoint, tensors=tensors, config=config, artifacts=artifacts)
-
-
-class _Rounded(LazyTensor):
-    """Float32 `values` in their final type, computed in pieces so small that the steps between stay in the cache."""
-
-    def __init__(self, values: LazyTensor, dtype: torch.dtype, name: str) -> None:
-        self.sources, self.shape, self.dtype = [checked_cast(values, dtype, name)], values.shape, dtype
-
-    def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        for piece in box.blocks(1 << 18):
-            self.sources[0].read_into(piece, out[piece.relative_to(box).slices], sparse)
 
 
 def _scale_name(name: str, kind: str, candidates: list[str], tensors: Mapping[str, LazyTensor]) -> str:

@@ -194,10 +194,6 @@ class Location(ABC):
     @abstractmethod
     def is_file(self) -> bool: ...
 
-    def stamp(self) -> int | str | None:
-        """For a file, something that differs once it has been written again, if the storage tells."""
-        return None
-
     @abstractmethod
     def is_dir(self) -> bool: ...
 

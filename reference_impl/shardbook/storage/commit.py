@@ -68,7 +68,7 @@ class Stage:
         path = self._path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._staging = self._resumption.adopt(path) if self._resumption else None
+            self._staging = self._resumption.adopt(path, self._policy.check) if self._resumption else None
             clear_debris(path)
             is_folder = path.is_dir() and not self._single_file
             renames_folders, renames_files = bucket.renames(path if is_folder else path.parent, path.name)
@@ -109,7 +109,8 @@ class Stage:
             )
         try:
             if self._staging and not self._single_file:
-                resuming.unmark(self._staging)
+                if self._resumption:
+                    resuming.drop_unwritten(self._staging, output.written)
                 return publish_folder(self._staging, self._path, output, notes, self._policy)
             if self._staging:
                 publish_file(self._staging.content / self.file_name, self._path, self._policy)
@@ -140,6 +141,7 @@ def publish_folder(
     output.seal(notes, sorted(name for name in others if not is_real_folder(staging.content / name)))
     for folder, _, _ in os.walk(staging.content):
         sync_folder(folder)
+    resuming.unmark(staging)
     if not os.path.lexists(path):
         try:
             os.rename(staging.content, path)

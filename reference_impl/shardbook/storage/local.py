@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, describe_os_error
 from shardbook.storage.base import File, Location
+from shardbook.storage.opened import note_file
 from shardbook.storage.sink import Sink
 
 T = TypeVar("T")
@@ -158,9 +159,6 @@ class LocalLocation(Location):
     def is_dir(self) -> bool:
         return os.path.isdir(self.path)
 
-    def stamp(self) -> int:
-        return self.path.stat().st_mtime_ns
-
     def names(self) -> list[str]:
         try:
             return sorted(os.listdir(self.path))
@@ -176,6 +174,7 @@ class LocalLocation(Location):
             raise CheckpointError(f"Cannot read {describe_os_error(error)}.") from error
         if not stat.S_ISREG(status.st_mode):
             raise DamagedCheckpointError(f"{self} should be a regular file, and is not.")
+        note_file(str(self.path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         return LocalFile(self.path, status)
 
     def create(self) -> Sink:

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardbook.errors import CheckpointError, DamagedCheckpointError, printable
 from shardbook.storage.base import File, Location
+from shardbook.storage.opened import note_file
 from shardbook.storage.sink import Sink
 from shardbook.storage.threads import Background
 from shardbook.storage.upload import MultipartSink, SpooledSink, requesting
@@ -144,9 +145,6 @@ class RemoteLocation(Location):
             except FileNotFoundError:
                 return None
 
-    def stamp(self) -> str | None:
-        return " ".join(str(value) for key, value in self._entry().items() if key.lower() in _STAMPS and value) or None
-
     def is_file(self) -> bool:
         return self._entry().get("type") == "file"
 
@@ -161,6 +159,7 @@ class RemoteLocation(Location):
             raise DamagedCheckpointError(f"{self} should be a file." if self.is_dir() else f"{self} is missing.")
         if (size := self._entry().get("size")) is None:
             raise CheckpointError(f"The server does not give the size of {self}, so it cannot be read in ranges.")
+        note_file(str(self), size, *(each for key, each in self._entry().items() if key.lower() in _STAMPS and each))
         # Kept with the listing, so that each format's look at the first bytes finds them already fetched.
         file: File = self._entry().setdefault("opened", RemoteFile(self._system, self._path, str(self), size))
         return file

@@ -9,12 +9,12 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardbook.errors import warn
-from shardbook.storage.disk import idle_seconds
+from shardbook.errors import some, warn
+from shardbook.storage.disk import entries, idle_seconds
 from shardbook.storage.local import LocalLocation, LocalSink
 from shardbook.storage.output import Output
 from shardbook.storage.sink import Digest, Sink
@@ -33,28 +33,31 @@ _Place = tuple[str, int, int]
 class Resumption:
     """Lets a write continue an earlier one."""
 
-    #: The same text for two writes only if they give the same bytes.
-    recipe: str
+    #: The version of everything that the bytes depend on, by a name that the user knows it by.
+    recipe: Mapping[str, str | None]
     #: Whether the tensors written since the last call can be logged. It raises if their source is damaged.
     vouch: Callable[[], bool]
     #: How much this rank did not have to write.
     kept_bytes: int = 0
 
-    def adopt(self, target: Path) -> Staging | None:
-        """Take over what a write of `target` with this recipe has left."""
+    def adopt(self, target: Path, require_writable: Callable[[], object]) -> Staging | None:
+        """Take over what a write of `target` with this recipe has left. The caller goes on to delete any other."""
         for path in (*stagings_in(target.parent, target.name), *stagings_in(target, target.name)):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 if path.stat().st_uid != os.getuid() or not _has_progress(path):
                     continue
-                if (path / _RECIPE).read_bytes() != self.recipe.encode():
-                    warn(f"The unfinished {path} cannot be continued: its source, options or number of ranks differ.")
+                old, new = dict(json.loads((path / _RECIPE).read_bytes())), dict(self.recipe)
+                if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+                    require_writable()  # a command that is refused deletes nothing
+                    warn(f"{path} cannot be continued, and is given up. These have changed: {some(changed, 3)}.")
                 elif staging := _taken_once_dead(path):
                     staging.move_to(path.parent)  # so a writer that was wrongly taken for dead commits nothing
                     return staging
         return None
 
     def mark(self, staging: Staging) -> None:
-        (staging.path / _RECIPE).write_bytes(self.recipe.encode())
+        if not (staging.path / _RECIPE).exists():
+            (staging.path / _RECIPE).write_text(json.dumps(self.recipe))
 
 
 def _taken_once_dead(path: Path) -> Staging | None:
@@ -69,8 +72,15 @@ def _taken_once_dead(path: Path) -> Staging | None:
     return Staging.take(path, _SILENCE_SECONDS)
 
 
+def drop_unwritten(staging: Staging, written: Collection[str]) -> None:
+    """Delete the files of an earlier run that this one has not come to."""
+    for name in set(entries(staging.content)).difference(written):
+        if not (staging.content / name).is_dir():
+            os.unlink(staging.content / name)
+
+
 def unmark(staging: Staging) -> None:
-    """Call this before publishing, after which the folder may hold the old checkpoint."""
+    """Call this just before publishing, after which the folder may hold the old checkpoint."""
     (staging.path / _RECIPE).unlink(missing_ok=True)
 
 
@@ -135,8 +145,11 @@ class _ResumableSink(LocalSink):
     def note(self, tensor: Digest) -> None:
         self._output.unlogged.append((self._name, self.position - tensor.size, *tensor))
         if time.monotonic() - self._output.logged_at >= LOG_SECONDS:
-            self._file.flush()
-            self._output.log()
+            try:
+                self._file.flush()
+                self._output.log()
+            except OSError as error:
+                raise self._failure(error) from error
 
     def _finish(self) -> None:
         if os.fstat(self._file.fileno()).st_size > self.position:

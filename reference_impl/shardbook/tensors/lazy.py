@@ -17,6 +17,8 @@ from shardbook.tensors.memory import dtype_name, is_plain_memory
 BLOCK_BYTES = 4 << 20
 #: A block of a transposed tensor takes a request to each stored row, so those requests serve this many blocks.
 _BLOCKS_IN_A_BAND = 8
+#: How many values are computed at a time, so that the steps between stay in the CPU's cache.
+_CACHED_ELEMENTS = 1 << 19
 
 
 class LazyTensor(ABC):
@@ -97,6 +99,13 @@ class LazyTensor(ABC):
             self.read_into(band, values := buffer[: band.numel].view(band.shape))
             for box in band.blocks(elements):
                 yield box, values if box is band else values[box.relative_to(band).slices]
+
+    def pieces(self, box: Box, elements: int) -> Iterator[Box]:
+        """Cut `box` for reading in any order. If transposed, going down the columns takes more of each stored row."""
+        if box.numel <= elements or not self.is_transposed:
+            return box.blocks(elements)
+        order = range(self.ndim)[::-1]
+        return (each.permuted(order) for each in box.permuted(order).blocks(elements))
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         """Read just a part, chosen by integers, slices and ``...``. Only chunks read whole have their CRC checked."""
@@ -269,5 +278,5 @@ class Computed(LazyTensor):
         self.shape, self.dtype, self._compute, self.sources = tuple(shape), dtype, compute, sources
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
-        for block in box.blocks(BLOCK_BYTES):
+        for block in self.pieces(box, _CACHED_ELEMENTS if self.sources else BLOCK_BYTES):
             out[block.relative_to(box).slices].copy_(self._compute(block))

@@ -53,9 +53,7 @@ class Mean(LazyTensor):
         elements = min(box.numel, max(1, _BLOCKS_HELD * self._block_elements // len(self.sources)))
         dtypes = [self.dtype, *(source.dtype for source in self.sources)]
         buffers = [torch.empty(elements, dtype=dtype, device="cpu") for dtype in dtypes]
-        # Going down the columns of a transposed input takes longer stretches of each stored row.
-        order = range(self.ndim)[:: -1 if box.numel > elements and self.is_transposed else 1]
-        for block in (each.permuted(order) for each in box.permuted(order).blocks(elements)):
+        for block in self.pieces(box, elements):
             mean, *inputs = (buffer[: block.numel].view(block.shape) for buffer in buffers)
             for source, values in zip(self.sources, inputs, strict=True):
                 source.read_into(block, values)

@@ -1,18 +1,24 @@
 """Where a conversion goes when no destination is given, and how jobs that race agree to convert once."""
 
 import contextlib
+import hashlib
+import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from shardbook.errors import CheckpointError
 from shardbook.formats.format import Format
 from shardbook.storage.disk import require_shared
+from shardbook.storage.local import LocalLocation
+from shardbook.storage.location import Location
 from shardbook.storage.lock import Lock
+from shardbook.storage.opened import Versions
 from shardbook.team import Team
-from shardbook.tools.convert.recipe import Recipe
+from shardbook.tools.convert.recipe import RECIPE_VERSION, resolved
 
 VARIABLE = "NRL_MEGATRON_CHECKPOINT_DIR"
 #: NeMo RL names its folders after hub models, and no hub name may hold two hyphens in a row.
@@ -38,11 +44,40 @@ def default_dir_and_rule() -> tuple[Path, str]:
     return Path.home() / ".cache" / "huggingface" / "nemo_rl", f"neither ${VARIABLE} nor $HF_HOME is set"
 
 
-def default_destination(name: str, recipe: Recipe, to: Format) -> tuple[Path, str]:
+def _identity(location: Location, depth: int = 0) -> Any:
+    """What changes when a file or folder does, without reading it. An object store's files are never replaced."""
+    if location.is_dir():
+        return {
+            child.name: _identity(child, depth + 1)
+            for child in location.children()
+            if depth < 4 and child.name != ".git"
+        }
+    if not location.is_file():
+        return None
+    return location.file().size, location.path.stat().st_mtime_ns if isinstance(location, LocalLocation) else None
+
+
+def _absolute(location: Location) -> str:
+    return os.path.realpath(location.path) if isinstance(location, LocalLocation) else str(location)
+
+
+def default_destination(
+    name: str, inputs: list[Location], opened: Versions, to: Format, options: Mapping[str, Any]
+) -> tuple[Path, str]:
     """A path that is the same for the same inputs and options, and the rule that chose its root."""
     root, rule = default_dir_and_rule()
+    described: list[object] = [
+        RECIPE_VERSION,
+        to.name,
+        options,
+        [(_absolute(each), _identity(each)) for each in inputs],
+    ]
+    # An input that is a single file may have others beside it, such as a config or the other ranks' files.
+    within = tuple(f"{each}/" for each in map(_absolute, inputs))
+    described += sorted(each for each in resolved(opened).items() if not f"{each[0]}/".startswith(within))
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
     readable = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._")[:80]
-    return root.absolute() / SUBFOLDER / f"{readable}-{to.name}-{recipe.digest()[:16]}{to.suffix}", rule
+    return root.absolute() / SUBFOLDER / f"{readable}-{to.name}-{digest}{to.suffix}", rule
 
 
 @contextlib.contextmanager

@@ -23,13 +23,14 @@ from shardbook.models.recipes import flags_in_words
 from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.models.weights import SurplusError
 from shardbook.storage.location import Location, PathLike, locate
+from shardbook.storage.opened import noting_files
 from shardbook.team import Team
 from shardbook.text import format_size, parse_size
 from shardbook.tools.convert import merging
 from shardbook.tools.convert.cache import converting_alone, default_destination
 from shardbook.tools.convert.choosing import renamed, selected
 from shardbook.tools.convert.given_config import read_config
-from shardbook.tools.convert.recipe import Recipe, resumption_for
+from shardbook.tools.convert.recipe import resumption_for
 from shardbook.tools.convert.translation import translated
 from shardbook.tools.other_files import account_for_files, account_for_skipped, name_files
 from shardbook.tools.scanning import meter
@@ -154,26 +155,28 @@ def convert(
         tokenizer = None if tokenizer is None else opening.place(tokenizer)
         given = (each for each in (config, tokenizer, family) if each is not None)
         extra_inputs = [locate(opening.place(each)) for each in given]
-        lora = None if adapter is None else opening.lazily(adapter)
-        extra_inputs += [lora.location] if lora and lora.location else []
         options = WriteOptions(
             overwrite=overwrite,
             max_memory=parse_size(max_memory),
             team=team,
-            inputs=tuple(extra_inputs),
             max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         )
         cast = _parse_dtype(dtype)
-        source, src = opening.lazily(src), opening.place(src)
-        request = Request(ledger, read_config(config), tokenizer, cast, tp, pp, ep=ep)
-        kept = without_optimizer(source, ledger, "optimizer state, as asked") if no_optimizer else source
-        kept = renamed(selected(kept, select, ledger), rename, ledger)
-        if is_edited := bool(is_held or select or rename):
-            kept = editing.with_fitting_extra_state(kept, ledger)
-        if lora:
-            kept, request = merging.merged(kept, lora, target, request)
-        watch = Watch(kept)
-        output = translated(watch.checkpoint, target, request)
+        with noting_files() as opened:
+            if family is not None:
+                locate(family).file()
+            lora = None if adapter is None else opening.lazily(adapter)
+            source, src = opening.lazily(src), opening.place(src)
+            request = Request(ledger, read_config(config), tokenizer, cast, tp, pp, ep=ep)
+            kept = without_optimizer(source, ledger, "optimizer state, as asked") if no_optimizer else source
+            kept = renamed(selected(kept, select, ledger), rename, ledger)
+            if is_edited := bool(is_held or select or rename):
+                kept = editing.with_fitting_extra_state(kept, ledger)
+            if lora:
+                kept, request = merging.merged(kept, lora, target, request)
+            watch = Watch(kept)
+            output = translated(watch.checkpoint, target, request)
+        extra_inputs += [lora.location] if lora and lora.location else []
         if is_edited:
             editing.warn_of_stale_optimizer(source, output)
             if Holds.CONFIG in target.holds:
@@ -182,7 +185,7 @@ def convert(
             ledger.note(f"The names then changed again, to those that {to} needs. --to safetensors keeps them.")
         if target.dialect is Dialect.HF and dst is not None:
             _mind_adapter_in(locate(dst), is_merged=lora is not None)
-        options = replace(options, progress=meter(progress, output.nbytes // team.size))
+        options = replace(options, inputs=tuple(extra_inputs), progress=meter(progress, output.nbytes // team.size))
         # Weights that got other names were held against their config on the way.
         was_renamed = output.tensors.keys() != kept.tensors.keys() and Dialect.HF in (kept.dialect, output.dialect)
         ledger.notes += source_problems(source, check_config=config is None and not (was_renamed or is_edited))
@@ -192,19 +195,19 @@ def convert(
         deciding: list[object] = [tp, pp, cast, no_optimizer, config is None, options.max_shard_size]
         deciding += [ep] if ep else []
         deciding += [select, rename, lora is None] if select or rename or lora else []
-        inputs = [] if is_held else [source.location or locate(src), *extra_inputs]
-        recipe = team.from_leader(lambda: Recipe(to, deciding, inputs))
+        if not is_held:
+            options = replace(options, resumption=resumption_for(output, opened, [to, deciding], watch, team))
 
-    options = replace(options, resumption=None if is_held else resumption_for(recipe, output, watch, team))
     rule, reused = None, False
     if dst is None:
-        path, rule = team.from_leader(lambda: default_destination(_name(src), recipe, target))
+        inputs, recipe = [source.location or locate(src), *extra_inputs], {"options": deciding}
+        path, rule = team.from_leader(lambda: default_destination(_name(src), inputs, opened, target, recipe))
         with converting_alone(path, team):
             reused = _write_once(output, locate(path), to, options)
         dst = path
     else:
         account_for_skipped(registry.write(output, dst, to, options), ledger)
-    if options.resumption and (kept_bytes := team.agree(options.resumption.kept_bytes, sum)):
+    if kept_bytes := team.agree(options.resumption.kept_bytes if options.resumption else 0, sum):
         ledger.note(f"Continued an interrupted conversion, of which {format_size(kept_bytes)} was checked and kept.")
     ledger.notes += watch.problems(team)
     sizes = len(output.tensors), output.nbytes

@@ -1,61 +1,36 @@
-"""Tell, without reading any weights, that a conversion is one that was finished or begun before."""
+"""Tell, without reading any weights, that a conversion is one that was begun before."""
 
+import functools
 import hashlib
-import json
 import os
-from collections.abc import Sequence
-from typing import Any
 
 from shardbook.checkpoint import Checkpoint
-from shardbook.errors import CheckpointError
-from shardbook.storage.journal import is_bookkeeping
-from shardbook.storage.local import LocalLocation
-from shardbook.storage.location import Location
+from shardbook.storage.opened import Versions
 from shardbook.storage.resuming import Resumption
 from shardbook.team import Team
 from shardbook.tensors import finish_checks
 from shardbook.tools.verify.in_passing import Watch
 
 #: Raise it when the same source and options start to give another result.
-_VERSION = 2
+RECIPE_VERSION = 2
 
 
-class Recipe:
-    """The target format, the options that change the result, and the size and date of every file of the inputs."""
+def resolved(opened: Versions) -> Versions:
+    """Under names that do not depend on the working folder. A link that is a file, as in a hub's cache, is kept."""
+    parts = ((os.path.split(name), version) for name, version in opened.items())
+    real = functools.cache(lambda folder: folder if "://" in folder else os.path.realpath(folder))
+    return {f"{real(folder)}/{name}": version for (folder, name), version in parts}
 
-    def __init__(self, to: str, options: Sequence[object], inputs: Sequence[Location]) -> None:
-        #: False if some file could be replaced by another of its size without our knowing.
-        self.is_dated = True
-        files = [(_absolute(each), self._identity(each)) for each in inputs]
-        self._described = [_VERSION, to, {"options": options}, files]
 
-    def _identity(self, location: Location, depth: int = 0) -> Any:
-        try:
-            if location.is_dir():
-                names = [name for name in location.names() if name != ".git" and not is_bookkeeping(name) and depth < 4]
-                inside = {name: self._identity(location / name, depth + 1) for name in names}
-                return {name: each for name, each in inside.items() if each != {}}  # a new output may lie in its source
-            if location.is_file():
-                self.is_dated &= (stamp := location.stamp()) is not None
-                return location.file().size, stamp
-        except (CheckpointError, OSError):
-            pass  # it is not ours to read or has just gone, so the output cannot depend on it
+def resumption_for(
+    output: Checkpoint, opened: Versions, options: object, watch: Watch, team: Team
+) -> Resumption | None:
+    """What lets the write of `output`, which was planned from the `opened` files, continue an earlier one."""
+    if None in opened.values():
         return None
-
-    def digest(self, *more: object) -> str:
-        return hashlib.sha256(json.dumps([*self._described, *more], sort_keys=True, default=str).encode()).hexdigest()
-
-
-def _absolute(location: Location) -> str:
-    return os.path.realpath(location.path) if isinstance(location, LocalLocation) else str(location)
-
-
-def resumption_for(recipe: Recipe, output: Checkpoint, watch: Watch, team: Team) -> Resumption | None:
-    """What lets the write of `output` continue an earlier one. Collective."""
-    # The order of the tensors and the number of ranks decide where each is written. A config may lie beside the source.
-    digest = team.from_leader(
-        lambda: recipe.is_dated and recipe.digest(repr((output.tensors, output.config)), team.size)
-    )
+    # The order of the tensors and the number of ranks decide where each is written.
+    plan = repr((RECIPE_VERSION, options, output.tensors, output.config, team.size))
+    recipe = {"the options or the number of ranks": hashlib.sha256(plan.encode()).hexdigest(), **resolved(opened)}
     non_finite_blocks = 0
 
     def vouch() -> bool:
@@ -65,4 +40,4 @@ def resumption_for(recipe: Recipe, output: Checkpoint, watch: Watch, team: Team)
         before, non_finite_blocks = non_finite_blocks, watch.non_finite_blocks
         return before == non_finite_blocks
 
-    return Resumption(digest, vouch) if digest else None
+    return Resumption(recipe, vouch)
