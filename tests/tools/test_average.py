@@ -300,3 +300,17 @@ def test_ranks_give_the_same_average_and_fail_together(tmp_path):
     assert shardbook.diff(alone.output, tmp_path / "together-1_2-averaged").equal
     assert len(list((tmp_path / "together-1_2-averaged").glob("*.distcp"))) == 3
     assert not list(tmp_path.glob("*failed*"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_short_way_for_two_inputs_gives_the_same_bits(dtype, tmp_path):
+    """Every finite value meets 16 others. An input with no weight makes the same mean take the long way."""
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    values = values[values.isfinite()].repeat(16)
+    others = values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
+    for name, each in (("a", values), ("b", others), ("c", values)):
+        torch.save({"weight": each}, tmp_path / name)
+    shardbook.average([tmp_path / name for name in "ab"], tmp_path / "short")
+    shardbook.average([tmp_path / name for name in "abc"], tmp_path / "long", weights=[1, 1, 0])
+    short, long = (shardbook.open(tmp_path / name).tensors["weight"].read() for name in ("short", "long"))
+    assert torch.equal(short, long)

@@ -24,7 +24,7 @@ def round_into(out: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -
     PyTorch goes to 16 bits by way of float32, and the first rounding can make a tie of what was not one. So cut the
     value short first, and set its last bit if anything was cut: "round to odd" can never land on a tie.
     """
-    if out.dtype.itemsize == 2:
+    if out.dtype.itemsize == 2 and values.dtype == torch.float64:
         bits, sticky = values.view(torch.int64), scratch.view(torch.int64)
         torch.bitwise_and(bits, _LOW_BITS, out=sticky).add_(_LOW_BITS)
         bits.bitwise_or_(sticky).bitwise_and_(~_LOW_BITS)
@@ -45,9 +45,11 @@ class Mean(LazyTensor):
         block_elements: int,
     ) -> None:
         self.sources, self.shape, self.dtype, self._divisor = sources, sources[0].shape, dtype, divisor
-        # Halving is exact, and multiplying is three times as fast as dividing.
-        self._factor = 1 / divisor if math.frexp(divisor)[0] == 0.5 else None
         self._name, self._labels, self._weights, self._block_elements = name, labels, weights, block_elements
+        self._wide = torch.complex128 if dtype.is_complex else torch.float64
+        if dtype.itemsize == 2 and [*weights] == [divisor / 2] * 2 and all(each.dtype == dtype for each in sources):
+            # Float32 has over twice their bits, so one addition in it rounds to the same value as the exact sum.
+            self._wide, self._weights, self._divisor = torch.float32, [0.5, 0.5], 1
 
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         elements = min(box.numel, max(1, _BLOCKS_HELD * self._block_elements // len(self.sources)))
@@ -65,8 +67,7 @@ class Mean(LazyTensor):
 
     def _sum_into(self, mean: torch.Tensor, inputs: list[torch.Tensor]) -> None:
         length = min(mean.numel(), self._block_elements, _CACHED_ELEMENTS * torch.get_num_threads())
-        wide = torch.complex128 if self.dtype.is_complex else torch.float64
-        total, term = torch.empty((2, length), dtype=wide, device="cpu")
+        total, term = torch.empty((2, length), dtype=self._wide, device="cpu")
         for part, first, *others in zip(*(each.view(-1).split(length) for each in (mean, *inputs)), strict=True):
             if len(part) < length:
                 total, term = total[: len(part)], term[: len(part)]
@@ -75,7 +76,11 @@ class Mean(LazyTensor):
                 total.mul_(self._weights[0])
             for values, weight in zip(others, self._weights[1:], strict=True):
                 total.add_(term.copy_(values), alpha=weight)
-            round_into(part, total.mul_(self._factor) if self._factor else total.div_(self._divisor), term)
+            if math.frexp(self._divisor)[0] != 0.5:
+                total.div_(self._divisor)
+            elif self._divisor != 1:  # multiplying is quicker, and by a power of two it is exact
+                total.mul_(1 / self._divisor)
+            round_into(part, total, term)
 
     def _keep_shared_infinities(self, block: Box, mean: torch.Tensor) -> None:
         """Where all the inputs hold the same infinity, as masks do, so does `mean`. Refuse any other NaN or Inf."""
