@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Checkpoint
 from shardbook.cli.main import main
 from shardbook.formats import registry
 from shardbook.formats.destination import Destination
 from shardbook.formats.writing import WriteOptions
+from shardbook.objects import Objects
 from shardbook.storage.location import locate
 from shardbook.tensors import in_memory
 

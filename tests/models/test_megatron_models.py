@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardbook import CheckpointError
-from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Objects
+from shardbook.checkpoint import Arrangement, Checkpoint, Dialect
 from shardbook.formats import registry
 from shardbook.models import LLAMA
 from shardbook.models.model import Request
 from shardbook.models.optimizer import optimizer_format, without_optimizer
 from shardbook.models.parallel import split_rule
 from shardbook.models.parts import BY_KV_GROUP
+from shardbook.objects import Objects
 from shardbook.tensors import in_memory
 from shardbook.tools.convert.translation import as_hf, translated
 

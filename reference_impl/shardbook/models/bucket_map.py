@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.geometry import Box
 from shardbook.models import placement
@@ -21,6 +21,7 @@ from shardbook.models.optimizer import (
     optimizer_format,
 )
 from shardbook.models.placement import Place
+from shardbook.objects import Objects
 from shardbook.tensors import LazyTensor, Mosaic, Tile
 
 #: The common state of one DistributedOptimizer.

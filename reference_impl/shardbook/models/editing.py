@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, warn
 from shardbook.formats.distributed.folder import RUN_CONFIG
 from shardbook.formats.lightning.hyper_parameters import model_config
@@ -22,6 +22,7 @@ from shardbook.models.ledger import Ledger
 from shardbook.models.model import carried_config
 from shardbook.models.optimizer import is_optimizer_state, optimizer_format
 from shardbook.models.record import Framework, read_settings, record_of
+from shardbook.objects import Objects
 from shardbook.storage.location import MemoryFile
 from shardbook.tensors import LazyTensor
 

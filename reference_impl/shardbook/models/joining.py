@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint, Objects, Parallel, Rank
+from shardbook.checkpoint import Checkpoint, Parallel, Rank
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.formats.rank_files import SAVE_DISTRIBUTED, expert_tp, stated_parallel, writers
 from shardbook.formats.torchfile.state_dicts import is_weight, known_to_differ, tensors_and_objects
@@ -23,6 +23,7 @@ from shardbook.models.parallel import (
     renumbered,
     split_rule,
 )
+from shardbook.objects import Objects
 from shardbook.tensors import LazyTensor
 
 #: An expert's number: that of its module or, in Transformer Engine's grouped layers, the end of its weight's name.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Checkpoint
 from shardbook.formats.torchfile.state_dicts import MODULE_VERSIONS
 from shardbook.models.keys import Tensors, is_gain, same_values
 from shardbook.models.known_settings import KEPT_CONFIG
@@ -15,6 +15,7 @@ from shardbook.models.optimizer import without_optimizer
 from shardbook.models.record import Record
 from shardbook.models.settings import Settings
 from shardbook.models.tokenizer import Files
+from shardbook.objects import Objects
 from shardbook.storage.location import PathLike
 from shardbook.tensors import Computed, LazyTensor
 

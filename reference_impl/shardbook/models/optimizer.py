@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, parsing
 from shardbook.models.ledger import Ledger
+from shardbook.objects import Objects
 from shardbook.storage.unpickle import levels
 
 #: What PyTorch's optimizers keep for each parameter.

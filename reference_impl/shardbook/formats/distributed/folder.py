@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, Dialect, Objects, SavedObject
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.formats.destination import Destination
 from shardbook.formats.format import Format, Found, Holds, unfinished
@@ -21,6 +21,7 @@ from shardbook.formats.torchfile.state_dicts import recorded_step
 from shardbook.formats.writing import WriteOptions
 from shardbook.formats.yaml_config import read_yaml
 from shardbook.geometry import Box, Shape
+from shardbook.objects import Objects, SavedObject
 from shardbook.storage.location import File, Location
 from shardbook.storage.manifest import Manifest
 from shardbook.storage.output import Output

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardbook import limits
-from shardbook.checkpoint import Checkpoint, SavedObject
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.formats.distributed import chunk_table, dcp_metadata
 from shardbook.formats.distributed.dcp_item import Framings, Item
@@ -33,6 +33,7 @@ from shardbook.formats.torchfile.loading import saved_object
 from shardbook.formats.torchfile.saving import write_archive, write_object
 from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, flat_range_boxes
+from shardbook.objects import SavedObject
 from shardbook.storage.location import File, Location, MemoryFile
 from shardbook.storage.manifest import MANIFEST, Manifest
 from shardbook.storage.output import Output

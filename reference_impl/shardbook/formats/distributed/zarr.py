@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardbook import limits
-from shardbook.checkpoint import Checkpoint, SavedObject
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, DamagedCheckpointError, parsing
 from shardbook.formats.distributed.folder import (
     COMMON,
@@ -33,6 +33,7 @@ from shardbook.formats.torchfile.loading import saved_object
 from shardbook.formats.torchfile.saving import byte_blocks, write_object, write_tensor
 from shardbook.formats.writing import WriteOptions
 from shardbook.geometry import Box, Shape, grid, row_major_strides
+from shardbook.objects import SavedObject
 from shardbook.storage.journal import is_bookkeeping
 from shardbook.storage.local import LocalLocation
 from shardbook.storage.location import Location

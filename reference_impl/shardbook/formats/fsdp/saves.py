@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardbook import limits
-from shardbook.checkpoint import Checkpoint, Dialect, Objects
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some
 from shardbook.formats import hf
 from shardbook.formats.distributed import torch_dist
@@ -14,6 +14,7 @@ from shardbook.formats.fsdp.shards import join
 from shardbook.formats.lightning import ckpt
 from shardbook.formats.torchfile.loading import may_be_one_ranks
 from shardbook.formats.torchfile.state_dicts import recorded_step, tensors_and_objects
+from shardbook.objects import Objects
 from shardbook.storage.location import Location
 from shardbook.text import count
 

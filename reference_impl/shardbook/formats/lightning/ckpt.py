@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Objects, Parallel, Rank
+from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Parallel, Rank
 from shardbook.errors import CheckpointError, some
 from shardbook.formats import rank_files
 from shardbook.formats.destination import Destination
@@ -19,6 +19,7 @@ from shardbook.formats.torchfile import state_dicts
 from shardbook.formats.torchfile.loading import is_torch_file, torch_load
 from shardbook.formats.torchfile.saving import torch_save
 from shardbook.formats.writing import WriteOptions
+from shardbook.objects import Objects
 from shardbook.storage.location import Location
 from shardbook.storage.unpickle import Placeholder, levels
 from shardbook.tensors import LazyTensor

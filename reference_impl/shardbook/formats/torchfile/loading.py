@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import torch
 
-from shardbook.checkpoint import SavedObject
 from shardbook.errors import CheckpointError, parsing, some
+from shardbook.objects import SavedObject
 from shardbook.storage.location import File, MemoryFile
 from shardbook.storage.record import Record
 from shardbook.storage.unpickle import Placeholder, Unpickler

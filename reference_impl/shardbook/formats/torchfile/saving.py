@@ -13,10 +13,10 @@ import torch
 from isal.isal_zlib import crc32
 
 from shardbook import limits
-from shardbook.checkpoint import SavedObject
 from shardbook.errors import CheckpointError, parsing
 from shardbook.formats.torchfile.loading import STORAGE_DTYPES, Storage, dry_run
 from shardbook.geometry import Shape, row_major_strides
+from shardbook.objects import SavedObject
 from shardbook.storage.sink import Digest, MemorySink, Sink
 from shardbook.storage.unpickle import Placeholder
 from shardbook.storage.zip import ZipFramer

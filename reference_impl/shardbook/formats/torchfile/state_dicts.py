@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from shardbook import limits
-from shardbook.checkpoint import Objects
 from shardbook.errors import CheckpointError, DamagedCheckpointError, some, warn
 from shardbook.formats.torchfile.loading import SMALL_BYTES, OneRanksPart, Storage, torch_load
+from shardbook.objects import Objects
 from shardbook.storage.location import Location
 from shardbook.storage.unpickle import Placeholder, levels
 from shardbook.tensors import LazyTensor, StoredTensor, Unreadable, checked_shape

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 
-from shardbook.checkpoint import Checkpoint, Dialect, Objects
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.peft import with_adapter_config
 from shardbook.models import keys, tokenizer
@@ -12,6 +12,7 @@ from shardbook.models.adapters.lora import Lora
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request, weights_only
 from shardbook.models.optimizer import without_optimizer
+from shardbook.objects import Objects
 
 _NOUN = "a peft adapter"
 

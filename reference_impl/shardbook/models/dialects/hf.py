@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint, Dialect, Objects
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError
 from shardbook.models import hf_names, keys, quantized, tokenizer, torchtitan_names, vocabulary
 from shardbook.models.hf_config import (
@@ -21,6 +21,7 @@ from shardbook.models.ledger import Ledger
 from shardbook.models.model import Model, Request, weights_only, with_gains_shifted
 from shardbook.models.settings import ZERO_CENTRED
 from shardbook.models.weights import to_hf, to_megatron
+from shardbook.objects import Objects
 
 NOUN = "a Hugging Face folder"
 _OF_TRANSFORMERS = (Dialect.HF, Dialect.TRANSFORMERS)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Arrangement, Checkpoint, Dialect, Objects
+from shardbook.checkpoint import Arrangement, Checkpoint, Dialect
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.distributed.folder import EXTRAS, RUN_CONFIG
 from shardbook.models import keys, tokenizer, vocabulary
@@ -21,6 +21,7 @@ from shardbook.models.optimizer import made_reshardable, without_optimizer
 from shardbook.models.parallel import check_sizes
 from shardbook.models.record import Framework, Record, read_settings, record_of
 from shardbook.models.settings import IN_CODE, TIED, Settings, completed, differences
+from shardbook.objects import Objects
 
 NOUN = "a converted model"
 

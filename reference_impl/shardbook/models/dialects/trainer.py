@@ -5,7 +5,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.distributed.folder import RUN_CONFIG, TRAIN_STATE
 from shardbook.formats.torchfile.loading import torch_load
@@ -24,6 +24,7 @@ from shardbook.models.optimizer import BUCKETS, made_reshardable, optimizer_form
 from shardbook.models.parallel import check_sizes
 from shardbook.models.record import Framework, record_of
 from shardbook.models.settings import Settings
+from shardbook.objects import Objects
 from shardbook.storage.location import MemoryFile
 from shardbook.tensors import LazyTensor
 

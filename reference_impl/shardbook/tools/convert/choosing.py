@@ -8,12 +8,13 @@ from typing import TypeVar
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, Objects
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import CheckpointError, some
 from shardbook.formats.torchfile.state_dicts import flatten
 from shardbook.models.hf_names import with_common_tensors
 from shardbook.models.ledger import Ledger
 from shardbook.models.optimizer import is_optimizer_state, without_optimizer
+from shardbook.objects import Objects
 from shardbook.tensors import LazyTensor, as_lazy
 
 T = TypeVar("T")

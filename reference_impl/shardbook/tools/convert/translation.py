@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, Dialect, Objects
+from shardbook.checkpoint import Checkpoint, Dialect
 from shardbook.errors import CheckpointError
 from shardbook.formats import hf
 from shardbook.formats.format import Format, Holds
@@ -19,6 +19,7 @@ from shardbook.models.hf_names import with_common_tensors
 from shardbook.models.keys import is_gpt
 from shardbook.models.ledger import Ledger
 from shardbook.models.model import Request, weights_only
+from shardbook.objects import Objects
 from shardbook.storage.location import PathLike
 from shardbook.tools.convert.given_config import Config, account_for_config, read_config, with_scheme
 from shardbook.tools.convert.values import cast, real_values

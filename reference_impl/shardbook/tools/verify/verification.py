@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardbook.checkpoint import Checkpoint, SavedObject
+from shardbook.checkpoint import Checkpoint
 from shardbook.errors import ChangedError, CheckpointError, DamagedCheckpointError, printable, some
 from shardbook.formats.torchfile.saving import Advance
 from shardbook.formats.writing import DEFAULT_MAX_MEMORY
@@ -17,6 +17,7 @@ from shardbook.models import opening
 from shardbook.models.buckets import Padding, bucket_padding
 from shardbook.models.tables import FamilyFile, tables_in
 from shardbook.models.weights import MismatchError, SurplusError
+from shardbook.objects import SavedObject
 from shardbook.storage.location import PathLike, locate
 from shardbook.storage.manifest import Manifest
 from shardbook.storage.reading import unchanged
