@@ -4,6 +4,7 @@ It prints the ratios of CPU time, and fails if a command grows faster than its j
 """
 
 import argparse
+import ctypes
 import itertools
 import json
 import shutil
@@ -37,6 +38,7 @@ TARGETS = {
     "ckpt": "out.ckpt",
 }
 HIDDEN = 64
+M_MMAP_THRESHOLD = -3
 
 
 def write_model(folder, layers=1, ffn=64, vocabulary=64, experts=0, file_each=False):
@@ -178,6 +180,9 @@ def main():
     parser.add_argument("--json", help="a file of figures to update")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # idle threads would spin, and be counted
+    # Left alone, glibc reuses blocks of up to 32 MiB and maps larger ones afresh, so only the large job would pay for
+    # new pages. That is one step in the cost of a byte, and no growth.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
     warnings.filterwarnings("ignore", ".*tokenizer")
     ratios = {}
     for dimension in arguments.dimensions:
