@@ -344,3 +344,13 @@ def test_each_kind_of_value_in_a_trainers_arguments_is_compared(tmp_path):
                 )
 
     shardbook.launch(job, 2)
+
+
+def test_empty_extra_states_keep_their_kind(tmp_path):
+    kinds = [((0,), torch.uint8), ((0,), torch.float32), ((0, 3), torch.uint8), ((1,), torch.uint8)]
+    values = [None, *(torch.zeros(shape, dtype=dtype) for shape, dtype in kinds)]
+    state = {n: dc.mapping.ShardedObject("extra", value, (len(values),), (n,)) for n, value in enumerate(values)}
+    dc.save(state, tmp_path)
+    none, *tensors = dc.load(state, tmp_path).values()
+    assert none is None
+    assert [(each.shape, each.dtype) for each in tensors] == kinds

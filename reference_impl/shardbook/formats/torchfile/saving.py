@@ -191,20 +191,23 @@ def write_object(entry: Any, in_list: bool, sink: Sink, block_bytes: int = BLOCK
         for block in entry.file.blocks():
             sink.write(block)
     elif value is None:
-        sink.write(_saved_none(in_list))
+        sink.write(_saved_nothing(in_list))
     else:
         torch_save([value] if in_list else value, sink, block_bytes)
 
 
 def object_bytes(value: Any) -> bytes:
     """The file of a sharded object in torch_dist, for a save that must not see later changes to `value`."""
-    return _saved_none(True) if value is None else torch_bytes([value])
+    if type(value) is torch.Tensor and value.dtype == torch.uint8 and value.shape == (0,):
+        return _saved_nothing(True, as_tensor=True)
+    return _saved_nothing(True) if value is None else torch_bytes([value])
 
 
 @functools.cache
-def _saved_none(in_list: bool) -> bytes:
-    """Megatron wants an extra state for each linear layer of each expert, and in a converted model all are None."""
-    return torch_bytes([None] if in_list else None)
+def _saved_nothing(in_list: bool, as_tensor: bool = False) -> bytes:
+    """Megatron wants an extra state for each linear layer of each expert. Without FP8, all are None or empty."""
+    value = torch.empty(0, dtype=torch.uint8, device="cpu") if as_tensor else None
+    return torch_bytes([value] if in_list else value)
 
 
 def write_archive(sink: Sink, tensor: AnyTensor, shape: Shape, block_bytes: int, progress: Advance | None) -> None:
