@@ -39,7 +39,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=writers, default=list(writers))
     parser.add_argument("--gibibytes", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--json", help="a file of figures to update")
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--gibibytes", type=int, default=1)
     parser.add_argument("--inputs", type=int, default=4, help="how many checkpoints to average")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--json", help="a file of figures to update")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
