@@ -16,7 +16,8 @@ from shardbook.tensors.memory import dtype_name, is_plain_memory
 
 BLOCK_BYTES = 4 << 20
 #: A block of a transposed tensor takes a request to each stored row, so those requests serve this many blocks.
-_BLOCKS_IN_A_BAND = 8
+#: A block is at most 1/32 of `max_memory`, so a band and the copy that turns it both fit.
+_BLOCKS_IN_A_BAND = 12
 #: How many values are computed at a time, so that the steps between stay in the CPU's cache.
 _CACHED_ELEMENTS = 1 << 19
 
