@@ -54,7 +54,11 @@ class Mean(LazyTensor):
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         elements = min(box.numel, max(1, _BLOCKS_HELD * self._block_elements // len(self.sources)))
         dtypes = [self.dtype, *(source.dtype for source in self.sources)]
-        buffers = [torch.empty(elements, dtype=dtype, device="cpu") for dtype in dtypes]
+        # One allocation is reused from call to call. Several would be handed back to the system, and paged in afresh.
+        room = torch.empty(
+            (len(dtypes), elements * max(each.itemsize for each in dtypes)), dtype=torch.uint8, device="cpu"
+        )
+        buffers = [row.view(dtype) for row, dtype in zip(room, dtypes, strict=True)]
         for block in self.pieces(box, elements):
             mean, *inputs = (buffer[: block.numel].view(block.shape) for buffer in buffers)
             for source, values in zip(self.sources, inputs, strict=True):
