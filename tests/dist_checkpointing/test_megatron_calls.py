@@ -354,3 +354,10 @@ def test_empty_extra_states_keep_their_kind(tmp_path):
     none, *tensors = dc.load(state, tmp_path).values()
     assert none is None
     assert [(each.shape, each.dtype) for each in tensors] == kinds
+
+
+@pytest.mark.parametrize("change", [lambda empty: empty.to("meta"), torch.Tensor.to_sparse], ids=["meta", "sparse"])
+def test_an_empty_extra_state_that_cannot_be_saved_is_refused(change, tmp_path):
+    value = change(torch.empty(0, dtype=torch.uint8))
+    with pytest.raises(CheckpointError, match="sparse, quantized and meta tensors cannot be saved"):
+        dc.save({"extra": dc.mapping.ShardedObject("extra", value, (1,), (0,))}, tmp_path)

@@ -198,7 +198,7 @@ def write_object(entry: Any, in_list: bool, sink: Sink, block_bytes: int = BLOCK
 
 def object_bytes(value: Any) -> bytes:
     """The file of a sharded object in torch_dist, for a save that must not see later changes to `value`."""
-    if type(value) is torch.Tensor and value.dtype == torch.uint8 and value.shape == (0,):
+    if type(value) is torch.Tensor and value.dtype == torch.uint8 and value.shape == (0,) and is_plain_memory(value):
         return _saved_nothing(True, as_tensor=True)
     return _saved_nothing(True) if value is None else torch_bytes([value])
 
