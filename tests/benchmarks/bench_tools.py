@@ -1,4 +1,4 @@
-"""Time verify, convert and average beside plain reading of their inputs and writing of their output.
+"""Time verify and average beside plain reading of their inputs and writing of their output.
 
 The plain I/O has one thread. Each call is a forked process that has already imported the package, so its peak
 memory is its own.
@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.saving import workload
 from benchmarks.saving.running import STORAGE, record
-from shardbook import average, convert, verify
+from shardbook import average, verify
 from shardbook.checkpoint import Checkpoint
 from shardbook.formats import registry
 from shardbook.tensors import Computed
@@ -86,7 +86,6 @@ def main():
             measured(write_input, path, arguments.gibibytes, seed)
         jobs = {
             "verify": (lambda: measured(checked, inputs[0]), inputs[:1], None),
-            "convert": (lambda: measured(convert, inputs[0], output, to="safetensors"), inputs[:1], output),
             "average": (lambda: measured(average, inputs, output), inputs, output),
         }
         results = {}
