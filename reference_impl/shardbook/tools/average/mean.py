@@ -54,7 +54,7 @@ class Mean(LazyTensor):
     def read_into(self, box: Box, out: torch.Tensor, sparse: bool = False) -> None:
         elements = min(box.numel, max(1, _BLOCKS_HELD * self._block_elements // len(self.sources)))
         dtypes = [self.dtype, *(source.dtype for source in self.sources)]
-        # One allocation is reused from call to call. Several would be handed back to the system, and paged in afresh.
+        # malloc keeps one large block for the next call. It would give several back, to be paged in afresh.
         room = torch.empty(
             (len(dtypes), elements * max(each.itemsize for each in dtypes)), dtype=torch.uint8, device="cpu"
         )
