@@ -2,8 +2,11 @@
 Size against error for each quantization
 ========================================
 
-A small GPT is trained, and quantized with each algorithm. What does each save, and what does it cost?
-:doc:`/guide/quantized` explains the algorithms, and has figures for a real language model.
+Quantization makes a model smaller by storing its weights in 8 or 4 bits, at the cost of some
+error. This script trains a small GPT, quantizes it with each of Shardbook's four algorithms, and
+plots the size against the error.
+
+:doc:`/guide/quantized` explains the algorithms, and has measurements on a real language model.
 """
 
 import json
@@ -23,20 +26,35 @@ folder = Path(scratch.name)
 # %%
 # A model and two texts
 # ---------------------
-# The toy language has no tokenizer, so its texts are lines of token ids. One calibrates, and the other measures.
+# The quantizer runs the model on a *calibration* text, to choose the scales that map weights to
+# low-bit values. We measure perplexity on a second, held-out text. The model learns a toy language
+# that has no tokenizer, so both texts are written as lines of token ids.
 
 trainer = Trainer(GPTConfig(), lr=1e-2)
 trainer.train(100)
 trainer.save(folder / "trained")
 
-for name, validation in (("calibration", False), ("held_out", True)):
+calibration, held_out = folder / "calibration.jsonl", folder / "held_out.jsonl"
+for file, validation in ((calibration, False), (held_out, True)):
     tokens, _ = trainer.data.batch(0, 64, validation)
-    (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in tokens.tolist()))
+    file.write_text("\n".join(json.dumps({"input_ids": row}) for row in tokens.tolist()))
 
 # %%
 # Quantize and measure
 # --------------------
-# Each algorithm runs with both kinds of rounding, straight from the distributed checkpoint.
+# :func:`shardbook.quantize` reads the training checkpoint directly. These are the algorithms:
+#
+# - ``int8_wo`` rounds only the weights, to 8-bit integers.
+# - ``int8_sq`` (SmoothQuant) rounds the weights and each layer's inputs to 8-bit integers.
+# - ``fp8`` rounds the weights and each layer's inputs to 8-bit floats.
+# - ``int4_awq`` rounds the weights to 4-bit integers, with one scale for each group of weights.
+#
+# We run each with both kinds of rounding. *Nearest* rounds every weight on its own. *Compensated*
+# adjusts the weights that are not yet rounded to cancel the error so far, as GPTQ does.
+#
+# The *output error* is the relative error of a linear layer's output on the calibration text,
+# averaged over the linear layers. The *perplexity ratio* compares the quantized model with the
+# original, so 1 means that nothing was lost.
 
 SETTINGS = {
     "int8_wo": {"algorithm": "int8_wo"},
@@ -48,43 +66,69 @@ SETTINGS = {
 
 
 def measure(**options):
-    """The layers' size in KiB, their mean output error in percent, and the ratio of perplexities."""
+    """The decoder layers' size in KiB, their output error in percent, and the perplexity ratio."""
     source, output = folder / "trained", folder / "model.qnemo"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*no tokenizer")
-        report = shardbook.quantize(source, output, calibration=folder / "calibration.jsonl", overwrite=True, **options)
+        report = shardbook.quantize(
+            source, output, calibration=calibration, overwrite=True, **options
+        )
     size = sum(layer.bytes for layer in report.layers) / 1024
     error = 100 * np.mean([list(layer.output_errors.values()) for layer in report.layers])
-    return size, error, shardbook.perplexity(output, text=folder / "held_out.jsonl", baseline=source).ratio
+    return size, error, shardbook.perplexity(output, text=held_out, baseline=source).ratio
 
 
-results = {}
-print(f"{'':24}{'rounding':13}  KiB  output error  perplexity ratio")
+sizes, errors = {}, {}
+print(f"{'algorithm':24}{'rounding':13}size (KiB)  output error  perplexity ratio")
 for name, options in SETTINGS.items():
     for rounding in ("nearest", "compensated"):
-        size, error, ratio = results[name, rounding] = measure(rounding=rounding, **options)
-        print(f"{name:24}{rounding:13}{size:5.1f}{error:13.2f}%{ratio:18.4f}")
-    assert results[name, "compensated"][1] < results[name, "nearest"][1]
+        size, error, ratio = measure(rounding=rounding, **options)
+        sizes.setdefault(rounding, {})[name], errors.setdefault(rounding, {})[name] = size, error
+        print(f"{name:24}{rounding:13}{size:10.1f}{error:13.2f}%{ratio:18.4f}")
+        assert abs(ratio - 1) < 0.02  # this model's perplexity hardly moves
 scratch.cleanup()
 
 # %%
-# The trade
-# ---------
-# The three 8-bit kinds have nearly the same size. ``int8_wo`` is the most exact, because it leaves its inputs alone.
-# Smaller INT4 groups buy accuracy with more steps, each a float32. Compensated rounding costs no bytes at all.
-#
-# A model this small has no very loud channels, which flatters ``int8_sq``, and its perplexity hardly moves.
+# Size against error
+# ------------------
+# In the figure, further left is smaller and lower down is more accurate.
 
-figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
+size, error = sizes["compensated"], errors["compensated"]
+
+figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
 figure.suptitle("Size against output error for each quantization of the small GPT")
 for name in SETTINGS:
-    (size, nearest, _), (_, compensated, _) = results[name, "nearest"], results[name, "compensated"]
-    axes.plot([size, size], [nearest, compensated], color="#9aa5b1", zorder=1)
-    hollow = axes.scatter(size, nearest, facecolor="white", edgecolor="#1f2933")
-    filled = axes.scatter(size, compensated, color="#1f2933")
-    axes.annotate(name, (size, compensated), xytext=(8, -3), textcoords="offset points")
-axes.set(xlabel="size of the decoder layers (KiB)", ylabel="mean output error of a linear layer (%)", yscale="log")
-axes.set_xlim(0.9 * axes.get_xlim()[0], 1.1 * axes.get_xlim()[1])
-axes.set_yticks([0.1, 0.3, 1, 3], ["0.1", "0.3", "1", "3"])
+    nearest = errors["nearest"][name]
+    axes.plot([size[name]] * 2, [nearest, error[name]], color="#9aa5b1", zorder=1)
+    hollow = axes.scatter(size[name], nearest, facecolor="white", edgecolor="#1f2933")
+    filled = axes.scatter(size[name], error[name], color="#1f2933")
+    label, point = name.replace(", ", ",\n"), (size[name], error[name])
+    axes.annotate(label, point, xytext=(8, 0), textcoords="offset points", va="center")
+axes.set(xlabel="size of the decoder layers (KiB)", ylabel="output error (%, logarithmic scale)")
+axes.set(yscale="log", xlim=(0.9 * min(size.values()), 1.1 * max(size.values())))
+axes.set_yticks([0.1, 0.3, 1, 3, 10], ["0.1", "0.3", "1", "3", "10"])
+axes.minorticks_off()
 axes.legend([hollow, filled], ["nearest rounding", "compensated rounding"], loc="lower left")
 plt.show()
+
+# %%
+# The three 8-bit algorithms give nearly the same size. ``int8_wo`` is the most accurate, because it
+# does not round the layers' inputs.
+
+eight_bit = [size["int8_wo"], size["int8_sq"], size["fp8"]]
+assert max(eight_bit) < 1.1 * min(eight_bit)
+assert min(error, key=error.get) == "int8_wo"
+
+# %%
+# With 4 bits, smaller groups are more accurate but take more space, because each group stores its
+# own float32 scale. Compensated rounding lowers the error of every algorithm, and adds no bytes.
+
+assert error["int4_awq, groups of 16"] < error["int4_awq, groups of 64"]
+assert size["int4_awq, groups of 16"] > size["int4_awq, groups of 64"]
+
+assert all(errors["compensated"][name] < errors["nearest"][name] for name in SETTINGS)
+assert sizes["compensated"] == sizes["nearest"]
+
+# %%
+# Do not choose an algorithm from this toy model. In real language models a few input channels have
+# far larger values than the rest, so ``int8_sq`` loses more there than it does here.

@@ -2,10 +2,12 @@
 Reshard a matrix across layouts
 ===============================
 
-Four ranks save a 6 x 8 matrix as a 2 x 2 grid. Three other jobs load it: by rows, by columns, and in uneven bands.
-Nothing is converted in between. Each rank says which box it wants, and reads where that overlaps the stored chunks.
+Four ranks (processes) save a 6 x 8 matrix, each holding one quarter of it. Three other jobs then
+load the same checkpoint, split by rows, by columns, and into bands of unequal width. The files are
+not converted in between.
 
-The guide explains the calls in :doc:`/guide/sharding`.
+Each loading rank says which rectangle of the matrix it wants, and reads the parts of the stored
+pieces that overlap that rectangle. :doc:`/guide/sharding` explains the calls.
 """
 
 import tempfile
@@ -26,7 +28,10 @@ path = f"{folder.name}/matrix"
 # %%
 # Save a grid
 # -----------
-# Each ``(axis, index, count)`` says that an axis is cut into ``count`` equal parts, of which this rank has one.
+# :func:`shardbook.launch` runs a function on several ranks. Each rank wraps its *shard*, the part
+# of the matrix that it holds, in a ``ShardedTensor`` that says where the shard belongs. A triple
+# ``(axis, index, count)`` means that the axis is cut into ``count`` equal parts, and that this rank
+# has part number ``index``.
 
 
 def save():
@@ -37,12 +42,21 @@ def save():
 
 
 shardbook.launch(save, 4)
+
+# %%
+# The checkpoint now has four stored pieces, called *chunks*. It records the *box* of each chunk,
+# which is the chunk's offset and shape within the whole matrix.
+
 chunks = shardbook.open(path).tensors["matrix"].boxes_by_rank
+for rank, (box,) in sorted(chunks.items()):
+    print(f"rank {rank} wrote {box}")
+assert [box.shape for (box,) in chunks.values()] == [(3, 4)] * 4
 
 # %%
 # Load it three ways
 # ------------------
-# Equal parts come from ``from_rank_offsets``. For unequal ones, give the offset yourself.
+# To load, a rank describes the shard that it wants, with an empty tensor in place of the data.
+# ``from_rank_offsets`` describes equal parts. For unequal parts, give the offset yourself.
 
 
 def empty(*shape):
@@ -59,13 +73,24 @@ def by_columns(rank):
 
 def in_uneven_bands(rank):
     start, width = [(0, 5), (5, 3)][rank]
-    return ShardedTensor("matrix", empty(6, width), torch.float32, (6, width), (6, 8), (0, start), None)
+    return ShardedTensor(
+        "matrix",
+        empty(6, width),
+        torch.float32,
+        local_shape=(6, width),
+        global_shape=(6, 8),
+        global_offset=(0, start),
+        axis_fragmentations=None,  # the parts are not a regular grid
+    )
 
 
 def load(describe):
     shard = describe(dist.get_rank())
     return shard.box, dist_checkpointing.load({"matrix": shard}, path)["matrix"].cpu()
 
+
+# %%
+# We run the three jobs, and put each job's shards together to check that they give the matrix.
 
 layouts = [Layout("Saved by 4 ranks", MATRIX.shape, chunks, MATRIX)]
 for describe, ranks in [(by_rows, 3), (by_columns, 4), (in_uneven_bands, 2)]:
@@ -76,6 +101,7 @@ for describe, ranks in [(by_rows, 3), (by_columns, 4), (in_uneven_bands, 2)]:
     assert torch.equal(loaded, MATRIX)
     title = f"Loaded {describe.__name__.replace('_', ' ')}"
     layouts.append(Layout(title, MATRIX.shape, [box for box, _ in results], loaded))
+folder.cleanup()
 
 draw(*layouts, title="One checkpoint, saved as a grid and loaded on three other layouts")
 plt.show()
@@ -83,13 +109,19 @@ plt.show()
 # %%
 # What one rank reads
 # -------------------
-# When loading by rows, rank 1 wants rows 2 and 3. They cross all four stored chunks, so it reads a strip of each.
+# When the matrix is loaded by rows, rank 1 wants rows 2 and 3. Those rows cross all four chunks, so
+# the rank needs four values from each.
 
 wanted = by_rows(1).box
 overlaps = {writer: wanted.intersect(box) for writer, (box,) in sorted(chunks.items())}
 for writer, overlap in overlaps.items():
-    print(f"{overlap} from the file of rank {writer}")
+    print(f"{overlap} comes from the file of rank {writer}")
+assert [overlap.numel for overlap in overlaps.values()] == [4, 4, 4, 4]
 
-draw(Layout("Coloured by the rank that wrote it", MATRIX.shape, overlaps, MATRIX), title="What rank 1 of 3 reads")
+# %%
+# In the figure, each of those strips has the colour of the rank that saved it. Rank 1 does not need
+# the hatched rows.
+
+strips = Layout("Coloured by the rank that saved them", MATRIX.shape, overlaps, MATRIX)
+draw(strips, title="The values that rank 1 needs when loading by rows")
 plt.show()
-folder.cleanup()
