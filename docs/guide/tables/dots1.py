@@ -7,12 +7,14 @@ MLP, HF_MLP = "decoder.layers.{layer}.mlp.", "model.layers.{layer}.mlp."
 
 
 def with_experts(settings):
+    """The numbers of the layers that have experts."""
     return [
         layer for layer, has_experts in enumerate(settings["moe_layer_freq"]) if has_experts
     ]
 
 
 def dense(settings):
+    """The numbers of the layers that have an ordinary MLP."""
     return [
         layer
         for layer, has_experts in enumerate(settings["moe_layer_freq"])
@@ -21,6 +23,7 @@ def dense(settings):
 
 
 def gated_mlp(megatron, hf, **options):
+    """The two rows of an MLP, given the prefix of its names on each side."""
     gate_and_up = hf + "gate_proj.weight", hf + "up_proj.weight"
     return [
         Weight(megatron + "linear_fc1.weight", gate_and_up, **options),
@@ -29,6 +32,7 @@ def gated_mlp(megatron, hf, **options):
 
 
 WEIGHTS = [
+    # Everything but the MLP is as in Qwen3.
     *(row for row in qwen3.weights if ".mlp." not in row.hf_names[0]),
     *gated_mlp(MLP, HF_MLP, layers=dense),
     *gated_mlp(
@@ -42,13 +46,13 @@ WEIGHTS = [
         MLP + "router.expert_bias",
         HF_MLP + "gate.e_score_correction_bias",
         layers=with_experts,
-        float32=True,
+        float32=True,  # --dtype does not lower this weight's precision
     ),
 ]
 NOT_IN_DOTS1 = ("use_qk_norm", "partial_rotary_factor", "num_nextn_predict_layers")
 
 DOTS1 = replace(
-    glm,  # for its router's settings and fields, and for what it refuses
+    glm,  # start from GLM-4.5, for its router's settings, fields and refusals
     name="dots.llm1",
     model_type="dots1",
     architecture="Dots1ForCausalLM",
