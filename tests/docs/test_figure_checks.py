@@ -1,10 +1,12 @@
 """The check that fails the site's build on a figure that leaves a value out."""
 
+import json
 import runpy
 from datetime import date
 from math import inf, nan
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,8 @@ from matplotlib.patches import Circle, Polygon
 
 from shardbook.drawing import Layout, draw_on
 
-faults = runpy.run_path(str(Path(__file__).resolve().parents[2] / "docs/_ext/figure_checks.py"))["faults"]
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+faults = runpy.run_path(str(DOCS / "_ext/figure_checks.py"))["faults"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 
@@ -98,3 +101,19 @@ def test_gaps_on_purpose_dates_and_categories_pass():
     named.bar_label(named.bar(["a", "b"], [1, 2]))
     draw_on(layout, Layout("A gap", (2, 2), [((0, 0), (1, 2))], torch.arange(4).reshape(2, 2)))
     assert faults(figure) == []
+
+
+@pytest.mark.parametrize("notebook", sorted(DOCS.glob("guide/*.ipynb")), ids=lambda path: path.stem)
+def test_the_figures_of_notebooks(notebook):
+    """The build runs a notebook in a kernel of its own, and never sees its figures."""
+    plt.switch_backend("agg")
+    plt.close("all")
+    namespace = {"__name__": "__main__"}
+    try:
+        for cell in json.loads(notebook.read_text())["cells"]:
+            if cell["cell_type"] == "code":
+                exec("".join(cell["source"]), namespace)
+        assert plt.get_fignums()
+        assert [fault for number in plt.get_fignums() for fault in faults(plt.figure(number))] == []
+    finally:
+        plt.close("all")
