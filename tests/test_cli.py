@@ -1,6 +1,7 @@
 """What all the commands share. Each tool's tests cover its own command."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -27,6 +28,12 @@ def test_normalize_is_passed_only_when_it_is_switched_off(flags, expected, monke
     assert command(capsys, "average", "a", "b", "--weights", 2, -1, *flags)[0] == 0
     assert passed["weights"] == [2, -1]
     assert {name: value for name, value in passed.items() if "normalize" in name} == expected
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_usage_line_marks_optional_and_repeated_arguments_once(name, capsys):
+    usage = command(capsys, name, "--help")[1].splitlines()[0]
+    assert usage.startswith("Usage:") and not re.search(r"\[\[|\.\.\.\W*\.\.\.", usage)
 
 
 def test_help_does_not_wait_for_torch():

@@ -103,7 +103,7 @@ def diff(
 def convert(
     src: Annotated[str, argument("SRC", "A checkpoint of any format, or a Hugging Face hub name.")],
     to: Annotated[str, option("FORMAT", "The format to write, such as hf, megatron_lm, torch_dist, nemo or peft.")],
-    dst: Annotated[str | None, argument("[DST]", "The output. By default, under $NRL_MEGATRON_CHECKPOINT_DIR.")] = None,
+    dst: Annotated[str | None, argument("DST", "The output. By default, under $NRL_MEGATRON_CHECKPOINT_DIR.")] = None,
     tp: Annotated[int | None, option("N", "Tensor-parallel size, such as that of a .nemo's rank files.")] = None,
     pp: Annotated[int | None, option("N", "Pipeline-parallel size, likewise.")] = None,
     ep: Annotated[int | None, option("N", "Expert-parallel size that is to resume the optimizer state.")] = None,
@@ -154,7 +154,7 @@ class _TakesLists(TyperCommand):
 
 @app.command(cls=_TakesLists)
 def average(
-    sources: Annotated[list[str] | None, argument("[SRC]...", "Checkpoints of one model, in any formats.")] = None,
+    sources: Annotated[list[str] | None, argument("SRC", "Checkpoints of one model, in any formats.")] = None,
     output: Annotated[str | None, option("DST", "Where to write.", "-o", "--output")] = None,
     checkpoint_dir: Annotated[
         str | None, option("DIR", "Average a run's checkpoints.", "--checkpoint_dir", "--checkpoint-dir")
@@ -238,7 +238,7 @@ def perplexity(
 
 @app.command()
 def join(
-    folders: Annotated[list[str], argument("DIR...", "Each node's part of one checkpoint.")],
+    folders: Annotated[list[str], argument("DIR", "Each node's part of one checkpoint.")],
     output: Annotated[
         str | None, option("DST", "The folder to write. Without it, only check.", "--output", "-o")
     ] = None,
