@@ -1,6 +1,7 @@
 """The generated reference: commands from the CLI itself, and links from the API to the examples that use it."""
 
 import inspect
+import re
 from typing import Any
 
 import typer
@@ -44,9 +45,10 @@ def _describe(parameter: Any, command: Any) -> tuple[str, str]:
 
 
 def _as_markdown(help_text: str) -> str:
-    """Help is plain text: keep ``<name>`` and ``$HOME`` from being read as HTML or a formula."""
+    """Help is plain text: keep ``<name>`` and ``$HOME`` from being read as HTML or a formula, and mark flags."""
     pieces = inspect.cleandoc(help_text).replace("\b\n", "").split("`")
     pieces[::2] = ["".join(f"\\{char}" if char in "<$*[" else char for char in piece) for piece in pieces[::2]]
+    pieces[::2] = [re.sub(r"(?<![\w-])--[a-z][\w-]*", r"`\g<0>`", piece) for piece in pieces[::2]]
     return "`".join(pieces)
 
 
@@ -84,10 +86,24 @@ def leave_types_unlinked(
     return text if is_generated else None
 
 
+def mend_links_from_source(app: Sphinx, page: str, template: str, context: dict[str, Any], doctree: Any) -> None:
+    """viewcode takes all of a file's objects to be documented under the same module as the first of them."""
+    documented = app.env.domains.python_domain.objects
+
+    def mend(link: re.Match[str]) -> str:
+        before, name, target = link.groups()
+        [target] = [target] if target in documented else [each for each in documented if each.endswith(f".{name}")]
+        return before + target
+
+    if page.startswith("_modules/"):
+        context["body"] = re.sub(r'(id="([\w.]+)">\n<a class="viewcode-back" [^#]*#)([\w.]+)', mend, context["body"])
+
+
 def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("autodoc-process-docstring", keep_colons, priority=100)
     app.connect("autodoc-process-signature", tidy_signature)
     app.connect("doctree-read", set_dashes)
+    app.connect("html-page-context", mend_links_from_source)
     app.connect("autodoc-process-docstring", link_examples, priority=900)
     app.connect("missing-reference", leave_types_unlinked, priority=900)
     return {"parallel_read_safe": True, "parallel_write_safe": True}

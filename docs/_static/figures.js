@@ -1,4 +1,4 @@
-// Enlarge a figure on a click, or on Enter or Space. A click or Escape closes it again.
+// Enlarge a figure on a click, or on Enter or Space. Its button, any other click or Escape closes it again.
 for (const image of document.querySelectorAll("article img")) {
   if (image.closest(".sphx-glr-thumbcontainer, a:not(.image-reference)")) continue;
   image.classList.add("enlargeable");
@@ -8,6 +8,7 @@ for (const image of document.querySelectorAll("article img")) {
   const enlarge = (event) => {
     event.preventDefault();
     const dialog = Object.assign(document.createElement("dialog"), { className: "enlarged", ariaLabel: image.alt });
+    dialog.append(Object.assign(document.createElement("button"), { textContent: "Close" }));
     dialog.append(Object.assign(new Image(), { src: image.currentSrc, alt: image.alt }));
     dialog.addEventListener("click", () => dialog.close());
     // Sphinx takes Escape for clearing search highlights, which would keep the dialog open.
