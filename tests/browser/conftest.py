@@ -5,12 +5,15 @@ import http.server
 import os
 import shutil
 import threading
+import tomllib
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-SITE = Path(os.environ.get("SHARDBOOK_SITE", Path(__file__).resolve().parents[2] / "build" / "html"))
+ROOT = Path(__file__).resolve().parents[2]
+SITE = Path(os.environ.get("SHARDBOOK_SITE", ROOT / "build" / "html"))
+MOVED = tomllib.loads((ROOT / "docs/moved.toml").read_text())
 BROWSERS = (os.environ.get("CHROMIUM", "chromium"), "google-chrome", "chromium-browser")
 
 
@@ -22,7 +25,7 @@ class QuietFiles(http.server.SimpleHTTPRequestHandler):
 def pytest_generate_tests(metafunc):
     if "any_page" in metafunc.fixturenames:
         pages = [file.relative_to(SITE).as_posix() for file in sorted(SITE.rglob("*.html"))]
-        metafunc.parametrize("any_page", [page for page in pages if not page.startswith("_")])
+        metafunc.parametrize("any_page", [page for page in pages if page.removesuffix(".html") not in MOVED])
 
 
 @pytest.fixture(scope="session")

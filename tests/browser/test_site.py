@@ -13,23 +13,69 @@ def brightness(tab, selector, colour):
     return sum(map(float, re.findall(r"[\d.]+", style[colour])[:3])) / 3
 
 
-def test_page_fits_a_phone_and_its_pictures_are_described(tab, any_page):
-    tab.set_viewport_size({"width": 375, "height": 700})
-    tab.goto(any_page)
-    assert tab.evaluate("document.documentElement.scrollWidth") <= 375
-    # The theme clips what overflows, so also look for content that is out of reach.
-    assert tab.locator("article").evaluate("node => node.scrollWidth - node.clientWidth") <= 16
-    images = tab.locator("article img").evaluate_all("all => all.map(i => [i.src, i.alt, i.naturalWidth])")
-    for source, alt, width in images:
-        assert width > 0 and alt.strip() and not alt.endswith((".png", ".svg")), source
-
-
 def test_phone_menu_leads_to_the_guide(tab):
     tab.set_viewport_size({"width": 375, "height": 700})
     tab.goto("index.html")
     tab.locator(".nav-overlay-icon").click()
-    tab.locator(".sidebar-tree a[href='guide/sharding.html']").click()
-    expect(tab.locator("h1")).to_contain_text("sharding")
+    tab.locator(".sidebar-tree a").first.click()
+    expect(tab.locator("h1")).to_contain_text("Install")
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_first_screen_links_to_install(tab, width):
+    tab.set_viewport_size({"width": width, "height": 700})
+    tab.goto("index.html")
+    expect(tab.locator("article a[href='guide/install.html']").first).to_be_in_viewport()
+
+
+def test_every_page_of_the_guide_is_on_one_of_the_three_paths(tab, site_folder):
+    linked = set()
+    for path in ("learn.html", "jobs.html", "reference/index.html"):
+        tab.goto(path)
+        linked |= set(tab.locator("article a").evaluate_all("all => all.map(link => link.pathname)"))
+    listed = tab.locator(".sidebar-tree .toctree-l2 > a").evaluate_all("all => all.map(link => link.pathname)")
+    assert len(listed) > 30 and set(listed) <= linked
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("index", "with the extra hf, and get the sample checkpoints."),
+        ("guide/examples", "with the extra plot."),
+        ("guide/notebook", "with the extra plot."),
+        ("gallery/sharding/plot_real_megatron", "with the extra plot, and get the sample checkpoints."),
+    ],
+)
+def test_a_page_says_what_it_needs(tab, page, words):
+    tab.goto(f"{page}.html")
+    expect(tab.locator(".needs")).to_contain_text(words)
+
+
+def test_a_wide_table_shows_every_cell_on_a_phone(tab):
+    tab.set_viewport_size({"width": 390, "height": 700})
+    tab.goto("guide/introduction.html")
+    table = tab.locator("article table").first
+    labels = (
+        table.locator("tbody tr")
+        .first.locator("td")
+        .evaluate_all("all => all.map(cell => JSON.parse(getComputedStyle(cell, '::before').content))")
+    )
+    assert labels == [heading.strip() for heading in table.locator("th").all_text_contents()]
+    tab.set_viewport_size({"width": 1280, "height": 700})
+    expect(table.locator("thead")).to_be_visible()
+
+
+def test_a_wrapped_line_continues_further_in_than_it_began(tab):
+    tab.goto("guide/install.html")
+    starts = tab.locator(".line", has_text="holds no tokenizer").evaluate(
+        """line => {
+            const range = new Range();
+            range.selectNodeContents(line.firstChild.firstChild);
+            const parts = [...range.getClientRects()];
+            return parts.map(part => part.left);
+        }"""
+    )
+    assert len(starts) > 1 and min(starts[1:]) > starts[0] + 20
 
 
 @pytest.mark.parametrize(
@@ -43,17 +89,19 @@ def test_search(tab, words, page):
 
 
 @pytest.mark.parametrize(
-    ("language", "start", "output"),
-    [("python", "import torch", "rank 0 loaded"), ("transcript", "shardbook convert", "21 tensors")],
+    ("page", "language", "copied"),
+    [
+        ("guide/install", "transcript", r"shardbook convert samples/\S+ qwen3 --to hf --overwrite\nls qwen3"),
+        ("index", "pycon", r"import shardbook.*(\n\w.*){3}\ntorch.allclose.*"),
+        ("index", "python", r"(?s)import tempfile\n\nimport torch\n.*\n    rank = .*load_columns, 3\)"),
+    ],
 )
-def test_copy_button_copies_code_without_prompts_or_output(tab, language, start, output):
-    tab.goto("index.html")
-    expect(tab.locator("article")).to_contain_text(output)
+def test_copy_button_copies_code_without_prompts_or_output(tab, page, language, copied):
+    tab.goto(f"{page}.html")
     block = tab.locator(f".highlight-{language}").first
     block.hover()
     block.locator(".copybtn").click()
-    copied = tab.evaluate("navigator.clipboard.readText()")
-    assert copied.startswith(start) and output not in copied
+    assert re.fullmatch(copied, tab.evaluate("navigator.clipboard.readText()"))
 
 
 def test_dark_mode_follows_the_system_and_the_switch_and_keeps_figures_readable(tab):
@@ -67,14 +115,16 @@ def test_dark_mode_follows_the_system_and_the_switch_and_keeps_figures_readable(
     assert brightness(tab, "body", "backgroundColor") > 240
 
 
-@pytest.mark.parametrize("how", ["click", "keyboard"])
+@pytest.mark.parametrize("how", ["click", "button", "keyboard"])
 def test_figure_enlarges_and_closes(tab, how):
     tab.goto("index.html")
     figure, enlarged = tab.locator("figure img").first, tab.locator("dialog[open] img")
-    figure.click() if how == "click" else figure.press("Enter")
+    figure.press("Enter") if how == "keyboard" else figure.click()
     assert enlarged.bounding_box()["width"] > 1.3 * figure.bounding_box()["width"]
     assert enlarged.get_attribute("alt") == figure.get_attribute("alt")
-    enlarged.click() if how == "click" else tab.keyboard.press("Escape")
+    button = tab.get_by_role("button", name="Close", exact=True)
+    expect(button).to_be_in_viewport(ratio=1)
+    {"click": enlarged.click, "button": button.click, "keyboard": lambda: tab.keyboard.press("Escape")}[how]()
     expect(enlarged).to_have_count(0)
 
 
@@ -100,6 +150,21 @@ def test_gallery_entries_have_thumbnails_downloads_and_provenance(tab):
         for suffix in (".py", ".ipynb"):
             download = tab.locator(f"a.download[href$='{suffix}']").evaluate("link => link.href")
             assert "shardbook" in tab.request.get(download).text()
+        assert not re.search(r":\w+:`", tab.request.get(download).text()), f"the notebook of {address} has a role"
+
+
+def test_links_in_gallery_code_look_like_links(tab):
+    tab.goto("gallery/sharding/plot_reshard.html")
+    link = tab.locator("pre a[href$='#shardbook.launch']").first
+    expect(link).to_have_css("text-decoration-line", "underline")
+    colour = tab.locator("article p a").first.evaluate("node => getComputedStyle(node).color")
+    expect(link.locator("span").first).to_have_css("color", colour)
+
+
+def test_the_notebook_page_offers_its_notebook(tab):
+    tab.goto("guide/notebook.html")
+    address = tab.get_by_role("link", name="Download this notebook").evaluate("link => link.href")
+    assert any("shardbook.launch" in "".join(cell["source"]) for cell in tab.request.get(address).json()["cells"])
 
 
 def test_samples_download(tab):
