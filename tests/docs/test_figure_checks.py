@@ -15,6 +15,7 @@ from matplotlib.patches import Circle, Polygon
 
 from shardbook.drawing import Layout, draw_on
 
+INLINE = "%matplotlib inline"
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 faults = runpy.run_path(str(DOCS / "_ext/figure_checks.py"))["faults"]
 
@@ -106,13 +107,13 @@ def test_gaps_on_purpose_dates_and_categories_pass():
 @pytest.mark.parametrize("notebook", sorted(DOCS.glob("guide/*.ipynb")), ids=lambda path: path.stem)
 def test_the_figures_of_notebooks(notebook):
     """The build runs a notebook in a kernel of its own, and never sees its figures."""
+    cells = json.loads(notebook.read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert INLINE in code, "the kernel inherits the build's MPLBACKEND=agg, and would show no figure"
     plt.switch_backend("agg")
     plt.close("all")
-    namespace = {"__name__": "__main__"}
     try:
-        for cell in json.loads(notebook.read_text())["cells"]:
-            if cell["cell_type"] == "code":
-                exec("".join(cell["source"]), namespace)
+        exec(code.replace(INLINE, ""), {"__name__": "__main__"})
         assert plt.get_fignums()
         assert [fault for number in plt.get_fignums() for fault in faults(plt.figure(number))] == []
     finally:
