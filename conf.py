@@ -39,9 +39,13 @@ extensions = [
     "sphinx_design",
     "sphinx_gallery.gen_gallery",
     # Ours, in docs/_ext.
+    "code_lines",
+    "downloads",
     "examples",
     "explorer",
     "gallery_notes",
+    "moved",
+    "needs",
     "notation",
     "reference",
 ]
@@ -83,6 +87,7 @@ nbsphinx_execute = "always"
 nbsphinx_timeout = 600
 nbsphinx_requirejs_path = ""  # the default is a script on a CDN
 
+napoleon_numpy_docstring = False  # a second pass would undo `keep_colons`
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 python_use_unqualified_type_names = True
@@ -93,12 +98,12 @@ html_theme = "furo"
 html_title = "Shardbook"
 html_static_path = [str(ROOT / "docs" / "_static")]
 html_favicon = str(ROOT / "docs" / "_static" / "favicon.svg")
-html_css_files = ["shardbook.css"]
-html_js_files = [("figures.js", {"defer": "defer"})]
+html_css_files = ["shardbook.css", "errors.css"]
+html_js_files = [(script, {"defer": "defer"}) for script in ("errors.js", "figures.js", "tables.js")]
 html_math_renderer = "mathml"  # MathJax would come from a CDN
 html_show_copyright = False
 html_copy_source = False
-copybutton_exclude = ".linenos, .gp, .go, .gt"  # copy the code, without prompts and output
+copybutton_exclude = ".gp, .printed"  # copy the code, without prompts and output
 copybutton_selector = "div:not(.output, .sphx-glr-script-out) > div.highlight > pre"
 
 linkcheck_timeout = 30

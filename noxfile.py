@@ -52,6 +52,11 @@ def sphinx(session: nox.Session, builder: str, *options: str) -> None:
     python(session, "-m", *SPHINX, "-b", builder, *options, *session.posargs, *output)
 
 
+def build_site_if_missing(session: nox.Session) -> None:
+    if not Path("build/html/searchindex.js").exists():
+        python(session, "-m", *SPHINX, "-d", "build/doctrees/html", "docs", "build/html")
+
+
 def run_tests_beside(session: nox.Session, from_conda: tuple[str, ...], from_pip: tuple[str, ...]) -> None:
     """Set up a user's packages, check that installing ours changes none of them, and run the tests."""
 
@@ -171,15 +176,21 @@ def cluster(session: nox.Session) -> None:
 def browser(session: nox.Session) -> None:
     """Test the site in headless Chromium, building it first if build/html is missing."""
     install(session, *nox.project.dependency_groups(PYPROJECT, "browser"))
-    if not Path("build/html/searchindex.js").exists():
-        python(session, "-m", *SPHINX, "-d", "build/doctrees/html", "docs", "build/html")
+    build_site_if_missing(session)
     pytest(session, "tests/browser")
 
 
 @nox.session(**shared)
 def release(session: nox.Session) -> None:
     """Install the last commit as a wheel and from a git URL, and use each outside the checkout."""
-    pytest(session, "tests/release")
+    pytest(session, "tests/release/test_install.py")
+
+
+@nox.session(name="install-page", **shared)
+def install_page(session: nox.Session) -> None:
+    """Follow the site's Install page in a fresh environment, building the site first if build/html is missing."""
+    build_site_if_missing(session)
+    pytest(session, "tests/release/test_install_page.py")
 
 
 @nox.session(**shared)

@@ -20,7 +20,7 @@ jobs:
         arguments:
           - -s lint types
           - -s tests release
-          - -s docs browser
+          - -s docs browser install-page
           - -s interop -k megatron
         include:
           - system: macos-latest

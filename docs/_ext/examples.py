@@ -8,7 +8,6 @@ import doctest
 import hashlib
 import os
 import re
-import tarfile
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,13 @@ from sphinx.ext.doctest import DoctestDirective
 from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 
-from session import SAMPLES, ExampleFailed, Session, warm_up
+from needs import missing_modules
+from session import ExampleFailed, Session, warm_up
 
 logger = logging.getLogger(__name__)
 RUNNABLE = re.compile(r"i?py(thon)?3?|pycon|(ba|z|k)?sh|shell(-session)?|console|default")
 LOOKS_RUNNABLE = re.compile(r"\s*(>>> |\$ |import \w|from [\w.]+ import |shardbook [a-z]+ )")
 FIGURE_OPTIONS = {"alt": directives.unchanged_required, "caption": directives.unchanged_required}
-SAMPLES_NOTE = "`samples/` holds small checkpoints that the real tools wrote: [get the samples](/reference/samples.md)."
 
 
 class Reading:
@@ -34,7 +33,6 @@ class Reading:
     source = ""
     session: Session | None = None
     last_output: str | None = None
-    samples_explained = False
 
     def call(self, method: str, *args: Any) -> Any:
         if self.session is None:
@@ -72,14 +70,15 @@ class Example(SphinxDirective):
     def run(self) -> list[nodes.Node]:
         source = "\n".join(self.content)
         try:
+            # What the reader sees must run with only the extras that the page names.
+            is_visible = "hide" not in self.options and self.name != "computed"
+            page.call("hide", missing_modules(page.source) if is_visible else [])
             shown = self.execute(source)
+            page.call("hide", [])
             shown = ([] if "hide" in self.options else shown) + self.figures()
         except ExampleFailed as failure:
             logger.warning("example failed\n%s", failure, location=self.get_location())
             return [code_block(source, "text"), code_block(str(failure), "text", "output")]
-        if not page.samples_explained and any("samples/" in node.astext() for node in shown):
-            page.samples_explained = True
-            shown.append(nodes.container("", *self.parse_text_to_nodes(SAMPLES_NOTE), classes=["example-note"]))
         return shown
 
     def figures(self) -> list[nodes.Node]:
@@ -168,8 +167,7 @@ class Console(Example):
             transcript += [f"$ {command}", *output.rstrip().splitlines()]
             if status:
                 transcript.append(f"[exit status {status}]")
-        has_table = any(re.search(r"\S  +\S.*  +\S", line) for line in transcript)
-        return [code_block("\n".join(transcript), "transcript", *["unwrapped"] * has_table)]
+        return [code_block("\n".join(transcript), "transcript")]
 
 
 class NotExecuted(SphinxDirective):
@@ -215,13 +213,6 @@ def finish_page(app: Sphinx, doctree: nodes.document) -> None:
             logger.warning("nothing runs this block: use python, pycon, console or {not-executed}", location=block)
 
 
-def pack_samples(app: Sphinx, error: Exception | None) -> None:
-    page.close()
-    if app.builder.format == "html" and SAMPLES.exists() and not error:
-        with tarfile.open(app.outdir / "samples.tar.gz", "w:gz") as archive:
-            archive.add(SAMPLES, "samples")
-
-
 def setup(app: Sphinx) -> dict[str, Any]:
     app.setup_extension("sphinx.ext.doctest")
     for directive, names in {
@@ -238,5 +229,5 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("env-get-outdated", lambda app, env, *_: list(env.found_docs))
     app.connect("source-read", start_page)
     app.connect("doctree-read", finish_page, priority=100)
-    app.connect("build-finished", pack_samples)
+    app.connect("build-finished", lambda *_: page.close())
     return {"parallel_read_safe": True, "parallel_write_safe": True}

@@ -13,6 +13,8 @@ from sphinx.application import Sphinx
 from sphinx.util.logging import getLogger
 from sphinx_gallery.scrapers import matplotlib_scraper
 
+from figure_checks import faults
+
 logger = getLogger(__name__)
 
 
@@ -42,11 +44,13 @@ def start_script(gallery_conf: dict[str, Any], script: str | None) -> None:
 
 
 def scrape_figures(block: Any, block_vars: dict[str, Any], gallery_conf: dict[str, Any]) -> str:
-    """sphinx-gallery makes alt text from a figure's titles, so a figure must have one."""
+    """sphinx-gallery makes alt text from a figure's titles, so a figure must have one. It must also be sound."""
     for figure in map(plt.figure, plt.get_fignums()):
         titles = [axes.get_title(side) for axes in figure.axes for side in ("left", "center", "right")]
         if not (figure.get_suptitle() or any(titles)):
             logger.warning("%s: give each figure a title, which is its alt text", block_vars["src_file"])
+        for fault in faults(figure):
+            logger.warning("%s: %s", block_vars["src_file"], fault)
     return matplotlib_scraper(block, block_vars, gallery_conf, dpi=160, bbox_inches="tight")
 
 
@@ -66,18 +70,20 @@ def add_note(app: Sphinx, docname: str, source: list[str]) -> None:
     runs = launches.by_script.get(Path(docname).name)
     if docname.startswith("gallery/") and runs is not None:
         note = f"This page was produced {describe(runs)}."
-        if "shardbook.samples" in source[0]:
-            note += " To run it outside a clone, :doc:`get the sample checkpoints </reference/samples>`."
         footer = ".. _sphx_glr_download_"
         source[0] = source[0].replace(footer, f".. rst-class:: produced-by\n\n{note}\n\n{footer}", 1)
 
 
-def describe_thumbnails(app: Sphinx, doctree: nodes.document) -> None:
+def describe_images(app: Sphinx, doctree: nodes.document) -> None:
+    """Neither sphinx-gallery's thumbnails nor nbsphinx's figures come with alt text."""
     for image in doctree.findall(nodes.image):
         if thumbnail := re.search(r"sphx_glr_(\w+)_thumb", image["uri"]):
             script = next(app.srcdir.glob(f"gallery/**/{thumbnail[1]}.py"))
             title = (ast.get_docstring(ast.parse(script.read_text())) or "").partition("\n")[0]
             image["alt"] = f"The first figure of “{title}”"
+        elif app.env.doc2path(app.env.docname).suffix == ".ipynb":
+            in_order = list(doctree.findall(lambda node: node is image or isinstance(node, nodes.title)))
+            image["alt"] = f"The figure of the step “{in_order[in_order.index(image) - 1].astext()}”"
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
@@ -86,5 +92,5 @@ def setup(app: Sphinx) -> dict[str, Any]:
     launch_log.addHandler(launches)
     launch_log.propagate = False
     app.connect("source-read", add_note)
-    app.connect("doctree-read", describe_thumbnails)
+    app.connect("doctree-read", describe_images)
     return {"parallel_read_safe": True, "parallel_write_safe": True}

@@ -25,6 +25,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import shardbook
+from figure_checks import faults
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = ROOT / "tests" / "data" / "corpus"
@@ -100,6 +101,7 @@ class Page:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.hidden: dict[str, types.ModuleType | None] = {}
         os.chdir(folder)
         if SAMPLES.exists():
             shutil.copytree(SAMPLES, "samples")  # a copy, because some pages damage checkpoints on purpose
@@ -115,6 +117,16 @@ class Page:
     def shown(self, text: str) -> str:
         """Output as the page shows it, which must not depend on the name of a temporary folder."""
         return text.replace(str(self.folder), SHOWN_HOME)
+
+    def hide(self, packages: list[str]) -> None:
+        """Make these packages fail to import in this process, and bring back those that were hidden before."""
+        for name, module in self.hidden.items():
+            del sys.modules[name]
+            if module:
+                sys.modules[name] = module
+        names = {*packages, *(name for name in sys.modules if name.partition(".")[0] in packages)}
+        self.hidden = {name: sys.modules.get(name) for name in names}
+        sys.modules.update(dict.fromkeys(names))
 
     def doctest(self, source: str, flags: int) -> None:
         """Run ``>>>`` examples and compare what they print."""
@@ -154,13 +166,15 @@ class Page:
 
     def figures(self) -> list[bytes]:
         """Close the open figures and return them as SVG."""
-        images = []
-        for number in plt.get_fignums():
+        figures, images = list(map(plt.figure, plt.get_fignums())), []
+        plt.close("all")
+        for figure in figures:
+            if found := faults(figure):
+                raise ExampleFailed("\n".join(found))
             image = io.BytesIO()
             with plt.rc_context({"svg.hashsalt": "shardbook"}):
-                plt.figure(number).savefig(image, format="svg", bbox_inches="tight", metadata={"Date": None})
+                figure.savefig(image, format="svg", bbox_inches="tight", metadata={"Date": None})
             images.append(image.getvalue())
-        plt.close("all")
         return images
 
     def shell(self, command: str, expected_status: int) -> str:

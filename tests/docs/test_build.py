@@ -65,6 +65,14 @@ print_table(["answer"], [[library.answer() + 1]])
 srun false
 ```
 """
+NAN_ONCE_BROKEN = '''"""
+Bars
+====
+"""
+import inspect, library, matplotlib.pyplot as plt
+plt.bar([0, 1], [1, float("nan" if "broke" in inspect.getsource(library) else 2)])
+plt.title("Bars")
+'''
 BROKEN = {
     "exception": ("```python\n1 / 0\n```", "ZeroDivisionError"),
     "no_exception": ("```{python}\n:raises: KeyError\npass\n```", "nothing was raised"),
@@ -87,6 +95,11 @@ BROKEN = {
     "bare_fence": ("```\n$ shardbook inspect x\n```", "nothing runs this block"),
     "docstring": ("```{eval-rst}\n>>> 1 + 1\n3\n```", "Expected"),
     "figure_without_alt": ("```{computed}\nimport matplotlib.pyplot as plt\nplt.figure()\n```", ":alt:"),
+    "plotted_nan": (
+        "```{computed}\n:alt: Bars.\nimport matplotlib.pyplot as plt\nplt.bar([0, 1], [1, float('nan')])\n```",
+        "has a NaN",
+    ),
+    "extra_not_named": ("```python\n__import__('matplotlib')\n```", "ModuleNotFoundError"),
     "name_from_another_page": ("```python\nlibrary\n```", "NameError"),
     "crash": ("```python\nimport os\nos._exit(0)\n```", "has died"),
     "page_link": ("[gone](gone.md)", "gone"),
@@ -113,6 +126,7 @@ def site(tmp_path_factory):
             "library.py": "def answer(): return 42",
             "gallery/GALLERY_HEADER.rst": "Gallery\n=======\n",
             "gallery/oddly_named.py": '"""\nScript\n======\n"""\nimport library\nprint(library.answer())\n',
+            "gallery/with_nan.py": NAN_ONCE_BROKEN,
             "docs/index.md": f"# Home\n<{url}/here> <{url}/gone>\n```{{toctree}}\ngallery/index\n```",
             "docs/good.md": f"---\norphan: true\n---\n# Good\n{GOOD}",
         }
@@ -145,6 +159,7 @@ def test_only_a_sound_site_builds(site):
     # Neither the page nor the script has changed since they passed.
     assert "the library broke" in warnings_about("good.md", log)
     assert re.search(r"oddly_named.py.*the library broke", log.read_text(), re.DOTALL)
+    assert re.search(r"with_nan.py: .* has a NaN", log.read_text())
 
     links = [json.loads(line) for line in (site / "html/output.json").read_text().splitlines()]
     statuses = {link["uri"].rpartition("/")[2]: link["status"] for link in links if link["uri"].startswith("http")}
