@@ -5,41 +5,27 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
-from corpus import case
-from error_page import PAGE, quoted
+from error_page import PAGE, QUOTES, pytorch_errors, quoted
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the page quotes PyTorch 2.13")
-def test_distributed_checkpoints(tmp_path):
-    dcp.save({"w": torch.ones(4)}, checkpoint_id=tmp_path)
-    with quoted("Missing key"):
-        dcp.load({"model": {"w": torch.ones(4)}}, checkpoint_id=tmp_path)
-    with quoted("Size mismatch"):
-        dcp.load({"w": torch.ones(2)}, checkpoint_id=tmp_path)
-    (tmp_path / "__0_0.distcp").unlink()
-    with quoted("A .distcp file is missing"):
-        dcp.load({"w": torch.ones(4)}, checkpoint_id=tmp_path)
-    with quoted("No module named megatron"):
-        dcp.load({"w": torch.ones(4)}, checkpoint_id=case("megatron", "mcore012_torch_dist_mixed") / "checkpoint")
-
-
-def test_single_files(tmp_path):
-    ckpt, file = case("nemo", "ckpt_last") / "checkpoint.ckpt", tmp_path / "file"
-    with quoted("Weights only load failed"):
-        torch.load(ckpt)
-    file.write_bytes(ckpt.read_bytes()[:2000])
-    with quoted("Failed finding central directory"):
-        torch.load(file)
-    file.write_text("version https://git-lfs.github.com/spec/v1\n")
-    with quoted("Invalid load key v"):
-        torch.load(file, weights_only=False)
+def test_pytorch_says_what_the_page_quotes(tmp_path):
+    for heading, error in pytorch_errors(tmp_path).items():
+        with quoted(heading):
+            raise error
 
 
 def test_every_message_on_the_page_is_provoked_by_some_test():
-    tests = "".join(file.read_text() for file in Path(__file__).parents[1].rglob("test_*.py"))
-    headings = re.findall(r"^### (.*)", PAGE.read_text(), re.MULTILINE)
-    assert headings and [heading for heading in headings if f'"{heading}"' not in tests] == []
+    tests = "".join(file.read_text() for file in [TESTS / "error_page.py", *TESTS.glob("interop/**/test_*.py")])
+    assert QUOTES and [heading for heading in QUOTES if f'"{heading}"' not in tests] == []
+
+
+def test_every_entry_starts_with_its_message_and_shows_a_command_or_code():
+    entries = re.findall(r"^### (.*)\n((?s:.*?))(?=^##)", PAGE.read_text(), re.MULTILINE)
+    assert [heading for heading, _ in entries] == list(QUOTES)
+    fence = re.compile(r"^```\{?(console|python|not-executed)", re.MULTILINE)
+    assert [heading for heading, text in entries if not fence.search(text)] == []
