@@ -1,17 +1,18 @@
 // Draws the boxes and overlaps that docs/_ext/explorer.py computed. A box is [tensor, offset, shape], known by number.
 const { colours, models } = JSON.parse(document.getElementById("explorer-data").textContent);
-// Each model keeps its own pair of layouts while the other is shown.
-const layouts = {
+const DEFAULT_LAYOUTS = {
   dense: { save: { tp: 2, pp: 2, dp: 1 }, load: { tp: 4, pp: 1, dp: 1 } },
   experts: { save: { tp: 1, ep: 2, dp: 1 }, load: { tp: 1, ep: 4, dp: 1 } },
 };
+const layouts = structuredClone(DEFAULT_LAYOUTS); // each model keeps its own pair while the other is shown
 const VIEWS = {
   weights: { text: "the weights", model: "dense", state: "weights" },
-  moments: { text: "an Adam moment, flattened over DP", model: "dense", state: "moments" },
-  experts: { text: "the experts, spread by EP", model: "experts", state: "weights" },
+  moments: { text: "an Adam moment, divided by DP", model: "dense", state: "moments" },
+  experts: { text: "the experts, divided by EP", model: "experts", state: "weights" },
 };
-const choice = { side: "load", rank: 1 };
+const choice = {}; // the view, its model and state, the two layouts, and the side and number of the chosen rank
 let data; // of the model that is shown
+let pause; // the timer of a coming update of the address
 const TITLES = { save: "Saved on", load: "Loaded on" };
 const PANEL = { width: 78, gap: 6, rowHeight: { dense: 1.25, experts: 2 } };
 
@@ -84,11 +85,18 @@ function emptyRows(shape) {
   return Array.from({ length: hasExperts(shape) ? shape[0] : 1 }, () => element("svg", { viewBox, "aria-hidden": true }));
 }
 
+// Names the panels: layers from left to right, or else experts from left to right and layers from top to bottom.
 function labelledRows(shape, rows) {
-  if (!hasExperts(shape)) return rows;
-  const names = Array.from({ length: shape[1] }, (_, expert) => element("span", {}, `expert ${expert}`));
+  const names = (noun, length) =>
+    element("div", { class: "names" }, ...Array.from({ length }, (_, number) => element("span", {}, `${noun} ${number}`)));
+  if (!hasExperts(shape)) return shape.length === 3 ? [names("layer", shape[0]), ...rows] : rows;
   const layers = rows.flatMap((row, layer) => [element("span", { class: "layer" }, `layer ${layer}`), row]);
-  return [element("div", { class: "by-expert" }, element("div", { class: "experts" }, ...names), ...layers)];
+  return [element("div", { class: "by-expert" }, names("expert", shape[1]), ...layers)];
+}
+
+function shapeInWords(shape) {
+  const axes = ["layer", ...(hasExperts(shape) ? ["expert"] : []), "row", "column"].slice(-shape.length);
+  return shape.map((length, axis) => count(length, axes[axis])).join(" × ");
 }
 
 function drawSide(side, moves) {
@@ -105,7 +113,7 @@ function drawSide(side, moves) {
     for (const box of distinct(moves.map((move) => move.box))) add(box, 0, "touched");
   }
   const labelled = pictures.flatMap((rows, tensor) => [
-    element("p", {}, element("code", {}, shortName(tensor)), ` ${data.tensors[tensor][1].join(" × ")}`),
+    element("p", {}, element("code", {}, shortName(tensor)), " ", element("span", {}, shapeInWords(data.tensors[tensor][1]))),
     ...labelledRows(data.tensors[tensor][1], rows),
   ]);
   document.querySelector(`#explorer .${side} .tensors`).replaceChildren(...labelled);
@@ -114,10 +122,10 @@ function drawSide(side, moves) {
 function summary(moves) {
   const rank = ranksOf(choice.side)[choice.rank];
   const { holds, writes } = rank[choice.state];
-  const place = Object.keys(data.sizes).map((axis, index) => `${axisName(axis)} ${rank.place[index]}`);
+  const place = Object.keys(data.sizes).map((axis, index) => `${axisName(axis)} rank ${rank.place[index]}`);
   const who = `${choice.side === "save" ? "Saving" : "Loading"} rank ${choice.rank} (${place.join(", ")})`;
-  const experts = choice.model === "experts" ? ` of ${list("expert", distinct(holds.map((box) => data.boxes[box][1][1])))}:` : ",";
-  const start = `${who} holds ${count(holds.length, "box", "boxes")}${experts} ${total(holds)} values.`;
+  const experts = choice.model === "experts" ? ` of ${list("expert", distinct(holds.map((box) => data.boxes[box][1][1])))}` : "";
+  const start = `${who} holds ${count(holds.length, "box", "boxes")}${experts}, with ${total(holds)} values in all.`;
   if (!holds.length) return start;
   const partners = rankList(distinct(moves.flatMap((move) => move.ranks)));
   if (choice.side === "save") {
@@ -125,7 +133,7 @@ function summary(moves) {
     return `${start} ${writing}. These values go to loading ${partners}.`;
   }
   const chunks = distinct(moves.map((move) => move.box));
-  return `${start} It reads from ${count(chunks.length, "stored chunk")} of ${total(chunks)} values, written by ${partners}.`;
+  return `${start} It reads from ${count(chunks.length, "stored chunk")}, with ${total(chunks)} values in all, written by saving ${partners}.`;
 }
 
 function table(moves) {
@@ -134,7 +142,8 @@ function table(moves) {
   const rows = moves.map(({ own, box, part, ranks }) =>
     row("td", [shortName(data.boxes[own][0]), slices(own), slices(box), rankList(ranks), slices(part)]),
   );
-  return [element("thead", {}, row("th", ["Tensor", "Box held", ...other, "Overlap"])), element("tbody", {}, ...rows)];
+  const caption = element("caption", {}, "Boxes are written as slices of the whole tensor, with start:stop for each axis.");
+  return [caption, element("thead", {}, row("th", ["Tensor", "Box held", ...other, "Overlap"])), element("tbody", {}, ...rows)];
 }
 
 function show() {
@@ -156,6 +165,9 @@ function pointAt(side, rank) {
   if (side === choice.side && rank === choice.rank) return;
   Object.assign(choice, { side, rank });
   show();
+  // Pointing adds nothing to the history. It waits for a pause, because browsers limit how often the address may change.
+  clearTimeout(pause);
+  pause = setTimeout(updateAddress, 150);
 }
 
 function listRanks(side) {
@@ -173,49 +185,92 @@ function listRanks(side) {
     return element("button", { type: "button", style: `background: ${colour(rank)}`, "aria-label": label, ...events }, rank);
   });
   document.querySelector(`#explorer .${side} .ranks`).replaceChildren(...buttons);
+  document.querySelector(`#explorer .${side} .count`).textContent = `${count(last + 1, "rank")}, numbered from 0:`;
   if (side === choice.side) choice.rank = Math.min(choice.rank, last);
 }
 
-function menu(label, id, options, chosen, onchange) {
-  const select = element("select", { id, onchange }, ...options.map(([value, text]) => element("option", { value }, text)));
+// Each use of a menu is one step in the history.
+function menu(label, id, options, chosen, choose) {
+  const onchange = (event) => {
+    updateAddress();
+    choose(event.target.value);
+    history.pushState(null, "", address());
+  };
+  // With autocomplete, Back would make the browser put its own remembered choice in the menu.
+  const select = element("select", { id, onchange, autocomplete: "off" });
+  select.append(...options.map(([value, text]) => element("option", { value }, text)));
   select.value = chosen;
   return element("label", {}, `${label} `, select);
 }
 
 function controls(side) {
   const menus = Object.entries(data.sizes).map(([axis, sizes]) =>
-    menu(axisName(axis), `${side}-${axis}`, sizes.map((n) => [n, n]), choice[side][axis], (event) => {
-      choice[side][axis] = Number(event.target.value);
+    menu(`${axisName(axis)} size`, `${side}-${axis}`, sizes.map((n) => [n, n]), choice[side][axis], (value) => {
+      choice[side][axis] = Number(value);
       listRanks(side);
       show();
     }),
   );
   const ranks = element("div", { class: "ranks", role: "toolbar", "aria-label": `${TITLES[side]}: ranks` });
-  return element("fieldset", { class: side }, element("legend", {}, TITLES[side]), ...menus, ranks);
+  return element("fieldset", { class: side }, element("legend", {}, TITLES[side]), ...menus, element("p", { class: "count" }), ranks);
 }
 
 function pictures(side) {
   const onclick = ({ target }) => target.dataset.rank && pointAt(side, Number(target.dataset.rank));
-  const title = side === "save" ? "Stored chunks, by writer" : "Loaded boxes, by rank";
+  const title = side === "save" ? "Stored chunks, by saving rank" : "Boxes in memory, by loading rank";
   return element("div", { class: side }, element("strong", {}, title), element("div", { class: "tensors", onclick }));
 }
 
 function view(name) {
   const { model, state } = VIEWS[name];
   data = models[model];
-  Object.assign(choice, { model, state }, layouts[model]);
+  Object.assign(choice, { view: name, model, state }, layouts[model]);
+  document.getElementById("state").value = name;
   document.querySelector("#explorer .controls").replaceChildren(controls("save"), controls("load"));
   listRanks("save");
   listRanks("load");
   show();
 }
 
-const firstView = new URLSearchParams(location.search).get("show") === "experts" ? "experts" : "weights";
+// The address holds the whole choice: ?show=weights&save=tp2-pp2-dp1&load=tp4-pp1-dp1&rank=load-1
+const layoutName = (layout) => Object.entries(layout).map(([axis, size]) => axis + size).join("-");
+
+function address() {
+  const { view, save, load, side, rank } = choice;
+  return `?show=${view}&save=${layoutName(save)}&load=${layoutName(load)}&rank=${side}-${rank}${location.hash}`;
+}
+
+function updateAddress() {
+  clearTimeout(pause);
+  history.replaceState(null, "", address());
+}
+
+// Whatever the address lacks, or names wrongly, gets its default.
+function followAddress() {
+  clearTimeout(pause);
+  const query = new URLSearchParams(location.search);
+  const name = Object.hasOwn(VIEWS, query.get("show")) ? query.get("show") : "weights";
+  const { model } = VIEWS[name];
+  const axes = Object.keys(models[model].sizes);
+  const offered = Object.keys(models[model].layouts).map((sizes) =>
+    Object.fromEntries(sizes.split(",").map((size, index) => [axes[index], Number(size)])),
+  );
+  for (const side of ["save", "load"]) {
+    const layout = offered.find((each) => layoutName(each) === query.get(side));
+    layouts[model][side] = { ...(layout ?? DEFAULT_LAYOUTS[model][side]) };
+  }
+  const [, side, rank] = query.get("rank")?.match(/^(save|load)-(\d+)$/) ?? [];
+  const exists = side && Number(rank) < Object.values(layouts[model][side]).reduce((a, b) => a * b);
+  Object.assign(choice, exists ? { side, rank: Number(rank) } : { side: "load", rank: 1 });
+  view(name);
+}
+
 document.getElementById("explorer").replaceChildren(
-  menu("Show", "state", Object.entries(VIEWS).map(([name, { text }]) => [name, text]), firstView, (event) => view(event.target.value)),
+  menu("Show", "state", Object.entries(VIEWS).map(([name, { text }]) => [name, text]), "weights", view),
   element("div", { class: "sides controls" }),
   element("p", { class: "summary", "aria-live": "polite" }),
   element("div", { class: "sides" }, pictures("save"), pictures("load")),
-  element("details", {}, element("summary", {}, "Every overlap, as a table"), element("div", { class: "table-wrapper" }, element("table", { class: "docutils" }))),
+  element("details", {}, element("summary", {}, "Every overlap, as a table"), element("div", { class: "overlaps" }, element("table", { class: "docutils" }))),
 );
-view(firstView);
+addEventListener("popstate", followAddress);
+followAddress();
