@@ -17,7 +17,7 @@ SIGNS = {
 }
 HIDDEN = re.compile(r"^ *(`{3,})(\{computed\}|\S+\n(:.*\n)*:hide:)(?s:.*?)^ *\1$", re.MULTILINE)
 HAS_EXAMPLES = re.compile(r'```\{?(python|pycon|console|doctest)|code-block:: Python|"cell_type": "code"')
-SAMPLES = re.compile(r"(?<![\w/])samples/|shardbook\.samples")
+SAMPLES = re.compile(r"(?<![\w/`])samples/|shardbook\.samples")
 
 
 def extras_for(source: str) -> list[str]:
@@ -25,7 +25,7 @@ def extras_for(source: str) -> list[str]:
 
     def is_needed(extra: str) -> bool:
         modules = "|".join(MODULES[extra])
-        signs = [rf"\bimport (\w+, )*({modules})\b", rf"\bfrom ({modules})\S* import", rf"% needs:.*\b{extra}\b"]
+        signs = [rf"\bimport (\w+, )*({modules})\b", rf"\bfrom ({modules})\S* import", rf"(?m)^% needs:.*\b{extra}\b"]
         return any(re.search(sign, visible) for sign in [*signs, SIGNS.get(extra)] if sign)
 
     return list(filter(is_needed, MODULES))

@@ -5,9 +5,10 @@ for (const table of document.querySelectorAll("article .table-wrapper > table:ha
   const headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent.trim());
   for (const cell of table.querySelectorAll("td")) cell.dataset.heading = headings[cell.cellIndex];
 
+  const wrapper = table.parentElement;
   const fit = () => {
     table.classList.remove("cards");
-    table.classList.toggle("cards", phone.matches && table.offsetWidth > table.parentElement.clientWidth);
+    table.classList.toggle("cards", phone.matches && wrapper.scrollWidth > wrapper.clientWidth);
   };
   addEventListener("resize", fit);
   fit();

@@ -43,7 +43,7 @@ def test_every_page_of_the_guide_is_on_one_of_the_three_paths(tab, site_folder):
         ("index", "with the extra hf, and get the sample checkpoints."),
         ("guide/examples", "with the extra plot."),
         ("guide/notebook", "with the extra plot."),
-        ("gallery/sharding/plot_real_megatron", "with the extra plot, and get the sample checkpoints."),
+        ("gallery/sharding/plot_experts", "with the extra plot, and get the sample checkpoints."),
     ],
 )
 def test_a_page_says_what_it_needs(tab, page, words):
