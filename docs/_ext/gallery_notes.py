@@ -82,8 +82,10 @@ def describe_images(app: Sphinx, doctree: nodes.document) -> None:
             title = (ast.get_docstring(ast.parse(script.read_text())) or "").partition("\n")[0]
             image["alt"] = f"The first figure of “{title}”"
         elif app.env.doc2path(app.env.docname).suffix == ".ipynb":
-            in_order = list(doctree.findall(lambda node: node is image or isinstance(node, nodes.title)))
-            image["alt"] = f"The figure of the step “{in_order[in_order.index(image) - 1].astext()}”"
+            section = image.parent
+            while not isinstance(section, nodes.section):
+                section = section.parent
+            image["alt"] = f"The figure of the step “{section[0].astext()}”"
 
 
 def setup(app: Sphinx) -> dict[str, Any]:

@@ -9,7 +9,7 @@
   if (document.documentElement.scrollWidth > innerWidth) faults.push("clipped: the page is wider than the window");
   const edge = article.getBoundingClientRect().right + 16; // the theme lets signatures stand out a little
   for (const node of shown("*:not(svg *)")) {
-    if (onPhone && node.closest("div.highlight, .output_area, math, #explorer .scrolls")) continue;
+    if (onPhone && node.closest("div.highlight, .output_area, math")) continue;
     const hidesPart = getComputedStyle(node).overflowX !== "visible" && node.scrollWidth > node.clientWidth + 1;
     if (hidesPart || node.getBoundingClientRect().right > edge) faults.push(`clipped: ${name(node)}`);
   }
