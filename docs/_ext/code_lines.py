@@ -11,6 +11,7 @@ from sphinx.highlighting import PygmentsBridge
 
 #: A block has room for the usual number of columns. Its type shrinks to fit up to the most, and longer lines wrap.
 USUAL_COLUMNS, MOST_COLUMNS = 100, 110
+FLAG = re.compile(r"(?<![\w-])--?[a-z][\w-]*")
 #: Pygments' classes for output, and for the parts of a traceback.
 PRINTED = re.compile(r'<span class="(go|gt|gr|x)">')
 
@@ -40,7 +41,7 @@ def mark_inline_flags(app: Sphinx, page: str, template: str, context: dict[str, 
 
 def _mark_flags(markup: str) -> str:
     """A browser would otherwise break a line after one of a flag's dashes."""
-    return re.sub(r"(?<![\w-])--?[a-zA-Z][\w-]*", r'<span class="flag">\g<0></span>', markup)
+    return FLAG.sub(r'<span class="flag">\g<0></span>', markup)
 
 
 def setup(app: Sphinx) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -15,9 +16,6 @@ from sphinx.environment import BuildEnvironment
 
 from session import ROOT, SAMPLES
 
-SOURCE = [".ci", ".github", ".gitattributes", ".gitignore", "README.md", "conf.py", "constraints.txt", "noxfile.py"]
-SOURCE += ["pyproject.toml", "docs", "gallery", "reference_impl", "tests"]
-GENERATED = re.compile(r"__pycache__|\.egg-info|\.ipynb_checkpoints|/docs/(gallery|sg_execution_times)")
 BUILD_WHEEL = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
 ROLE = re.compile(r":((?:py:)?\w+):`(?:([^`<]+?)\s*<)?([^`>]+)>?`")
 
@@ -29,26 +27,35 @@ def repository() -> str | None:
     return os.environ.get("CI_PROJECT_URL")
 
 
+def source_files(scratch: Path) -> list[str]:
+    """What git tracks. An unpacked archive is no repository, so there it is whatever git would not ignore."""
+    git_folder, options = ROOT / ".git", []
+    if not git_folder.exists():
+        git_folder, options = scratch / "git", ["--others", "--exclude-standard"]
+        subprocess.run(["git", "init", "-q", "--bare", git_folder], check=True)
+    command = ["git", "--git-dir", git_folder, "--work-tree", ROOT, "ls-files", "-z", *options]
+    listed = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
+    return [name for name in listed if (ROOT / name).is_file()]
+
+
 def pack(app: Sphinx, error: Exception | None) -> None:
     if error or app.builder.format != "html" or "guide/install" not in app.env.found_docs:
         return
-    with tarfile.open(app.outdir / "samples.tar.gz", "w:gz") as archive:
-        archive.add(SAMPLES, "samples", filter=_for_readers)
-
     name = f"shardbook-{app.config.release}"
-    with tarfile.open(app.outdir / f"{name}.tar.gz", "w:gz") as archive:
-        for entry in SOURCE:
-            archive.add(ROOT / entry, f"{name}/{entry}", filter=_for_readers)
-    # The wheel is built from the archive, which shows that the archive is enough.
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["tar", "xzf", app.outdir / f"{name}.tar.gz", "-C", folder], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, name)
+        for file in source_files(Path(scratch)):
+            (source / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / file, source / file)
+        _archive(source, name, app.outdir)
+        _archive(source / SAMPLES.relative_to(ROOT), "samples", app.outdir)
         command = [sys.executable, "-c", BUILD_WHEEL, app.outdir]
-        subprocess.run(command, cwd=Path(folder, name), check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, cwd=source, check=True, stdout=subprocess.DEVNULL)
 
 
-def _for_readers(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return None if GENERATED.search(member.name) else member
+def _archive(folder: Path, name: str, site: Path) -> None:
+    with tarfile.open(site / f"{name}.tar.gz", "w:gz") as archive:
+        archive.add(folder, name, filter=lambda member: member.replace(uid=0, gid=0, uname="", gname=""))
 
 
 def rewrite_gallery_notebooks(app: Sphinx, env: BuildEnvironment) -> None:

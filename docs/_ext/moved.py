@@ -5,6 +5,7 @@ import tomllib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urldefrag
 
 from sphinx.application import Sphinx
 
@@ -13,7 +14,7 @@ FORWARD = """
 {
   const moved = %s;
   const forward = () => {
-    const address = moved[location.hash] ?? moved[""];
+    const address = moved[location.hash.slice(1)] ?? moved[""];
     if (address) location.replace(address);
   };
   addEventListener("hashchange", forward);
@@ -27,8 +28,9 @@ def moves(app: Sphinx) -> dict[str, dict[str, str]]:
     file = app.srcdir / "moved.toml"
     by_page: dict[str, dict[str, str]] = defaultdict(dict)
     for old, new in (tomllib.loads(file.read_text()) if file.exists() else {}).items():
-        (page, sign, section), (new_page, *new_section) = old.partition("#"), new.partition("#")
-        by_page[page][sign + section] = app.builder.get_relative_uri(page, new_page) + "".join(new_section)
+        page, section = urldefrag(old)
+        new_page, new_section = urldefrag(new)
+        by_page[page][section] = f"{app.builder.get_relative_uri(page, new_page)}#{new_section}"
     return by_page
 
 

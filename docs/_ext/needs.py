@@ -9,15 +9,12 @@ from sphinx.application import Sphinx
 
 #: The modules that each extra brings.
 MODULES = {"hf": ["transformers", "safetensors"], "lightning": ["lightning"], "plot": ["matplotlib"], "s3": ["s3fs"]}
-#: What calls for an extra, besides importing one of its modules. A page can also ask in a comment: ``% needs: hf``.
-SIGNS = {
-    "lightning": "lightning_io import",
-    "plot": r"shardbook\.drawing import|\$ .* --plot",
-    "s3": "shardbook .*s3://",
-}
-HIDDEN = re.compile(r"^ *(`{3,})(\{computed\}|\S+\n(:.*\n)*:hide:)(?s:.*?)^ *\1$", re.MULTILINE)
+#: What calls for an extra, besides importing one of its modules.
+SIGNS = {"lightning": "lightning_io import", "plot": r"shardbook\.drawing import|\$ .* --plot"}
+#: Blocks that the reader does not run.
+HIDDEN = re.compile(r"^ *(`{3,})(\{computed\}|\{not-executed\}|\S+\n(:.*\n)*:hide:)(?s:.*?)^ *\1$", re.MULTILINE)
 HAS_EXAMPLES = re.compile(r'```\{?(python|pycon|console|doctest)|code-block:: Python|"cell_type": "code"')
-SAMPLES = re.compile(r"(?<![\w/`])samples/|shardbook\.samples")
+USES_SAMPLES = re.compile(r"(?<![\w/`])samples/|shardbook\.samples")
 
 
 def extras_for(source: str) -> list[str]:
@@ -25,7 +22,8 @@ def extras_for(source: str) -> list[str]:
 
     def is_needed(extra: str) -> bool:
         modules = "|".join(MODULES[extra])
-        signs = [rf"\bimport (\w+, )*({modules})\b", rf"\bfrom ({modules})\S* import", rf"(?m)^% needs:.*\b{extra}\b"]
+        imports = rf"(?<!\w )import [\w, .]*\b({modules})\b|\bfrom ({modules})\S* import"
+        signs = [imports, rf"(?m)^% needs:.*\b{extra}\b"]  # the comment is for what nothing else shows
         return any(re.search(sign, visible) for sign in [*signs, SIGNS.get(extra)] if sign)
 
     return list(filter(is_needed, MODULES))
@@ -56,13 +54,12 @@ def add_note(app: Sphinx, doctree: nodes.document) -> None:
     note += nodes.Text({0: " with no extras", 1: " with the extra "}.get(len(extras), " with the extras "))
     if extras:
         note += nodes.literal(text=",".join(extras))
-    if SAMPLES.search(visible):
+    if USES_SAMPLES.search(visible):
         note += [nodes.Text(", and get the "), link("sample checkpoints", "/reference/samples")]
     note += nodes.Text(".")
     if (file := app.env.doc2path(docname)).suffix == ".ipynb":  # nbsphinx puts a copy beside the page
-        note += nodes.raw(
-            "", f' <a href="{file.name}" download><strong>Download this notebook</strong></a>.', format="html"
-        )
+        download = f' <a href="{file.name}" download><strong>Download this notebook</strong></a>.'
+        note += nodes.raw("", download, format="html")
     if docname == app.config.root_doc:  # its first screen is for finding one's way
         title.parent.next_node(nodes.section).insert(1, note)
     else:

@@ -10,6 +10,7 @@ from sphinx import addnodes
 from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 
+from code_lines import FLAG
 from session import print_table
 from usage import pages_running, pages_using
 
@@ -48,7 +49,7 @@ def _as_markdown(help_text: str) -> str:
     """Help is plain text: keep ``<name>`` and ``$HOME`` from being read as HTML or a formula, and mark flags."""
     pieces = inspect.cleandoc(help_text).replace("\b\n", "").split("`")
     pieces[::2] = ["".join(f"\\{char}" if char in "<$*[" else char for char in piece) for piece in pieces[::2]]
-    pieces[::2] = [re.sub(r"(?<![\w-])--[a-z][\w-]*", r"`\g<0>`", piece) for piece in pieces[::2]]
+    pieces[::2] = [FLAG.sub(r"`\g<0>`", piece) for piece in pieces[::2]]
     return "`".join(pieces)
 
 
@@ -92,7 +93,8 @@ def mend_links_from_source(app: Sphinx, page: str, template: str, context: dict[
 
     def mend(link: re.Match[str]) -> str:
         before, name, target = link.groups()
-        [target] = [target] if target in documented else [each for each in documented if each.endswith(f".{name}")]
+        if target not in documented:
+            target = next((each for each in documented if each.endswith(f".{name}")), target)
         return before + target
 
     if page.startswith("_modules/"):

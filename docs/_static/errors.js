@@ -4,6 +4,8 @@
 (() => {
   const LONGEST_GAP = 2000; // characters that one "..." may stand for
   const TELLING = 24; // characters of a quote that are unlikely to be in a paste by chance
+  const DISTINCT = 12; // fixed characters that identify a whole message without its exception's name
+  const SHORTEST_PASTE = 6;
   const EXCEPTION = /^\w+(Error|Exception):/;
   const STOCK_PHRASES = /^\w+(Error|Exception):|\[Errno 2\] No such file or directory: '|object has no attribute/g;
   const COLOUR = /(\x1b|\^\[)?\[[\d;]{1,20}m/g;
@@ -69,11 +71,11 @@
   // Logs often lose the exception's name, so it is needed only where little else is fixed.
   function wholeMessage(quote, text) {
     const rest = quote.replace(EXCEPTION, "");
-    return occurs(fixedParts(fixedLength(rest) >= 12 ? rest : quote), text) ? quote : "";
+    return occurs(fixedParts(fixedLength(rest) >= DISTINCT ? rest : quote), text) ? quote : "";
   }
 
   function pieceOfMessage(quote, text) {
-    const isAllOfThePaste = text.length >= 6 && fixedParts(quote).some((part) => part.includes(text));
+    const isAllOfThePaste = text.length >= SHORTEST_PASTE && fixedParts(quote).some((part) => part.includes(text));
     return isAllOfThePaste ? text : longestRun(quote, text);
   }
 

@@ -5,12 +5,16 @@
   const shown = (selector) =>
     [...article.querySelectorAll(selector)].filter((node) => node.checkVisibility() && node.getBoundingClientRect().width > 1);
   const faults = [];
+  for (const details of article.querySelectorAll("details")) details.open = true;
 
   if (document.documentElement.scrollWidth > innerWidth) faults.push("clipped: the page is wider than the window");
   const edge = article.getBoundingClientRect().right + 16; // the theme lets signatures stand out a little
   for (const node of shown("*:not(svg *)")) {
-    if (onPhone && node.closest("div.highlight, .output_area, math")) continue;
-    const hidesPart = getComputedStyle(node).overflowX !== "visible" && node.scrollWidth > node.clientWidth + 1;
+    if (onPhone && node.closest("div.highlight, .output_area, math, #explorer .overlaps")) continue;
+    const { overflowX, overflowY } = getComputedStyle(node);
+    const hidesPart =
+      (overflowX !== "visible" && node.scrollWidth > node.clientWidth + 1) ||
+      (overflowY === "hidden" && node.scrollHeight > node.clientHeight + 1);
     if (hidesPart || node.getBoundingClientRect().right > edge) faults.push(`clipped: ${name(node)}`);
   }
 
@@ -38,9 +42,12 @@
     }
   }
 
-  for (const block of shown("div.highlight pre")) {
-    // Lines may wrap one by one, with an indent. The block as a whole may not.
-    if (getComputedStyle(block).whiteSpace !== "pre") faults.push(`wraps to column 0: ${name(block)}`);
+  for (const line of shown("div.highlight .line, div.highlight pre:not(:has(.line))")) {
+    if (getComputedStyle(line).whiteSpace === "pre") continue;
+    range.selectNodeContents(line);
+    const [first, ...rest] = [...range.getClientRects()].filter((part) => part.width);
+    const continued = rest.filter((part) => part.top > first.top + first.height / 2);
+    if (continued.some((part) => part.left < first.left + 10)) faults.push(`wraps to column 0: ${name(line)}`);
   }
   return faults;
 }

@@ -20,8 +20,8 @@ def dead_links(tab, origin, site_folder):
     def is_alive(address):
         parts = urlsplit(address)
         file = site_folder / unquote(parts.path).lstrip("/")
-        is_state = "=" in parts.fragment  # the explorer's view, or a message for the error page
-        return file.is_file() and (not parts.fragment or is_state or unquote(parts.fragment) in anchors_of(file))
+        is_paste = parts.fragment.startswith("paste=")  # a message for the error page's box
+        return file.is_file() and (not parts.fragment or is_paste or unquote(parts.fragment) in anchors_of(file))
 
     links = set(tab.locator("a[href]").evaluate_all("all => all.map(link => link.href)"))
     return [f"dead link: {link}" for link in sorted(links) if link.startswith(origin) and not is_alive(link)]
@@ -57,9 +57,14 @@ def test_wide_output_fits_at_other_desktop_widths(tab, page, width):
     [
         (DESKTOP, f'<div class="highlight"><pre>{"wide " * 60}</pre></div>', "clipped"),
         (PHONE, f'<div class="table-wrapper"><table><tr>{"<td>column</td>" * 20}</tr></table></div>', "clipped"),
+        (DESKTOP, '<p style="height: 20px; overflow: hidden">one<br>two<br>three</p>', "clipped"),
         (DESKTOP, '<p>above</p><p style="margin-top: -2em">below</p>', "overlap"),
         (DESKTOP, '<p style="font-family: monospace; width: 20ch">0123456789 --no-optimizer</p>', "broken flag"),
-        (DESKTOP, '<div class="highlight"><pre style="white-space: pre-wrap">x</pre></div>', "wraps to column 0"),
+        (
+            DESKTOP,
+            f'<div class="highlight"><pre><i class="line" style="--hang: 0px">{"word " * 40}',
+            "wraps to column 0",
+        ),
         (DESKTOP, '<a href="guide/install.html#gone">link</a>', "dead link"),
         (DESKTOP, '<a href="guide/gone.html">link</a>', "dead link"),
     ],

@@ -6,8 +6,14 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-LINES = (Path(__file__).parents[1] / "data/addresses.txt").read_text().splitlines()
+LINES = Path(__file__).with_name("addresses.txt").read_text().splitlines()
 SECTIONS = {page: sections for page, *sections in map(str.split, LINES) if page != "#"}
+
+
+def test_every_page_is_listed(site_folder):
+    built = {file.relative_to(site_folder).with_suffix("").as_posix() for file in site_folder.rglob("*.html")}
+    generated = {"genindex", "py-modindex", "readme", "search"}
+    assert {page for page in built - generated if not page.startswith("_")} == SECTIONS.keys()
 
 
 @pytest.mark.parametrize("page", SECTIONS)

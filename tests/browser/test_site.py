@@ -65,19 +65,6 @@ def test_a_wide_table_shows_every_cell_on_a_phone(tab):
     expect(table.locator("thead")).to_be_visible()
 
 
-def test_a_wrapped_line_continues_further_in_than_it_began(tab):
-    tab.goto("guide/install.html")
-    starts = tab.locator(".line", has_text="holds no tokenizer").evaluate(
-        """line => {
-            const range = new Range();
-            range.selectNodeContents(line.firstChild.firstChild);
-            const parts = [...range.getClientRects()];
-            return parts.map(part => part.left);
-        }"""
-    )
-    assert len(starts) > 1 and min(starts[1:]) > starts[0] + 20
-
-
 @pytest.mark.parametrize(
     ("words", "page"), [("round_robin_gradients", "guide/zero"), ("ShardedTensor", "reference/api")]
 )

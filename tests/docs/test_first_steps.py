@@ -37,6 +37,8 @@ def test_the_first_examples_can_be_run_again(page, tmp_path):
         ("```console\n$ shardbook inspect x --plot x.png\n```", ["plot"]),
         ("```{computed}\nimport matplotlib\n```\n```python\nimport lightning as L\n```", ["lightning"]),
         ("```{python}\n:alt: A picture.\n:hide:\nimport matplotlib\n```", []),
+        ("```python\nimport torch as t, transformers\nfrom x import lightning\n```", ["hf"]),
+        ("```{not-executed} python\n:reason: none.\nimport s3fs\n```", []),
         ("% needs: hf", ["hf"]),
     ],
 )
@@ -59,3 +61,17 @@ def test_the_repository_is_the_one_that_hosted_ci_names(variables, address, monk
 
     monkeypatch.setattr("os.environ", variables)
     assert repository() == address
+
+
+@pytest.mark.parametrize(("is_clone", "expected"), [(True, ["kept.py"]), (False, [".gitignore", "kept.py", "mine.py"])])
+def test_the_source_archive_takes_no_stray_files(is_clone, expected, tmp_path, monkeypatch):
+    import downloads
+
+    root = tmp_path / "source"
+    root.mkdir()
+    for name in (".gitignore", "kept.py", "mine.py", "ignored.log"):
+        (root / name).write_text("*.log\n")
+    if is_clone:
+        subprocess.run("git init -q && git add kept.py", shell=True, cwd=root, check=True)
+    monkeypatch.setattr(downloads, "ROOT", root)
+    assert downloads.source_files(tmp_path) == expected

@@ -1,5 +1,6 @@
 """Rules that the guide's sources must keep, checked without building it."""
 
+import json
 import re
 from pathlib import Path
 
@@ -55,3 +56,22 @@ def test_fully_shard_is_always_given_a_mesh():
     texts = [file for file in ours if file.suffix in (".md", ".py", ".ipynb")]
     calls = [(file.name, call) for file in texts for call in re.findall(r"fully_shard\(\w.*", file.read_text())]
     assert calls and [(name, call) for name, call in calls if "mesh=" not in call] == []
+
+
+def test_the_readme_quotes_the_measured_figures():
+    figures = json.loads((ROOT / "docs/guide/performance.json").read_text())
+    readme = " ".join((ROOT / "README.md").read_text().split())
+
+    def over_bridge(model, figure):
+        tools = figures[f"peers, export_{model}, 1 GiB"]
+        return tools["Megatron-Bridge"][figure] / tools["Shardbook"][figure]
+
+    def over_best_save(workload):
+        times = {tool: each["median"] for tool, each in figures[f"{workload}, tmpfs"]["save"].items()}
+        return min(times["DCP"], times["DCP, tuned"], times["Megatron"]) / times["Shardbook"]
+
+    assert f"Hugging Face {over_bridge('dense', 'seconds'):.1f} times as fast" in readme
+    assert f"experts {over_bridge('experts', 'seconds'):.1f} times as fast" in readme
+    assert f"at most 1/{int(min(over_bridge(model, 'mebibytes') for model in ('dense', 'experts')))} of" in readme
+    assert "large tensors about as fast" in readme and over_best_save("large") == pytest.approx(1, abs=0.1)
+    assert f"small tensors {over_best_save('many'):.0f} times as fast" in readme

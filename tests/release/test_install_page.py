@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -56,5 +57,6 @@ def test_the_source_archive_installs_and_holds_what_a_clone_holds(folder, monkey
     [source] = filter(Path.is_dir, folder.glob("shardbook-*"))
     [origin] = folder.glob(".venv/lib/*/site-packages/shardbook-*/direct_url.json")
     assert f'{source.as_uri()}"' in origin.read_text()
-    tracked = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert [name for name in tracked.stdout.split("\0") if not (source / name).exists()] == []
+    tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")[:-1]
+    with tarfile.open(f"{source}.tar.gz") as archive:
+        assert {member.name.partition("/")[2] for member in archive if member.isfile()} == set(tracked)
