@@ -1,6 +1,7 @@
 // The error page's box, which finds the entries whose quoted message is in a paste, and the search page's pointer to it.
-// The patterns are the page's own quotes, in which "..." stands for what varies. A paste is only ever searched with
-// indexOf and with regular expressions that cannot backtrack far, so the time is linear in its length.
+// The patterns are the page's own quotes, in which "..." stands for what varies. Each line of an entry's first block is
+// a quote. A paste is only ever searched with indexOf and with regular expressions that cannot backtrack far, so the
+// time is linear in its length.
 (() => {
   const LONGEST_GAP = 2000; // characters that one "..." may stand for
   const TELLING = 24; // characters of a quote that are unlikely to be in a paste by chance
@@ -12,8 +13,14 @@
   const TIME = /^\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}Z?\]? /;
   const RANK = /^ {0,4}([\w.-]{0,30}\d: |\[\w{1,20}\]: ?){1,3}/; // such as "3: ", "node-1: " or "[rank3]: "
 
-  // Leaves out what differs between two printings of one message: line breaks, spaces, escapes, case and numbers.
-  const squeeze = (text) => text.replace(/[\s\\]+/g, "").toLowerCase().replace(/\d+(\.\d+)?(e-\d+)?/g, "0");
+  // Leaves out what differs between two printings of one message: line breaks, spaces, escapes, case, numbers, and the
+  // double quotes that Python puts around a path with an apostrophe in it.
+  const squeeze = (text) =>
+    text
+      .replace(/[\s\\]+/g, "")
+      .toLowerCase()
+      .replace(/\d+(\.\d+)?(e-\d+)?/g, "0")
+      .replace(/directory:"([^"]*)"/g, (_, path) => `directory:'${path.replaceAll("'", "")}'`);
 
   // Puts each rank's lines together, without their prefixes. A line with no prefix continues the one before it.
   function untangle(paste) {
@@ -75,22 +82,19 @@
   }
 
   function pieceOfMessage(quote, text) {
+    if (quote.startsWith("...")) return ""; // a frame and a common message say enough only together
     const isAllOfThePaste = text.length >= SHORTEST_PASTE && fixedParts(quote).some((part) => part.includes(text));
     return isAllOfThePaste ? text : longestRun(quote, text);
   }
 
-  // Of two matches, the better one has fixed text at the first place where the other has a "...".
-  function bestFirst(a, b) {
-    const [ours, theirs] = [a, b].map(({ matched }) => fixedParts(matched).map((part) => part.length));
-    return ours.map((length, n) => (theirs[n] ?? 0) - length).find(Boolean) ?? theirs.length - ours.length;
-  }
-
-  function find(entries, paste) {
+  // The sections that match, each once. The more fixed text a match has, the earlier it comes.
+  function find(quotes, paste) {
     const text = squeeze(untangle(paste));
     const by = (match) =>
-      entries.map(({ section, quote }) => ({ section, matched: match(quote, text) })).filter(({ matched }) => matched);
+      quotes.map(({ section, quote }) => ({ section, size: fixedLength(match(quote, text)) })).filter((m) => m.size);
     const whole = by(wholeMessage);
-    return { isWhole: whole.length > 0, matches: (whole.length ? whole : by(pieceOfMessage)).sort(bestFirst) };
+    const found = (whole.length ? whole : by(pieceOfMessage)).sort((a, b) => b.size - a.size);
+    return { isWhole: whole.length > 0, matches: [...new Set(found.map(({ section }) => section))] };
   }
 
   function element(tag, properties, ...children) {
@@ -103,7 +107,7 @@
   const fullTitle = (section) => `${title(section)} (${title(section.parentElement)})`;
 
   // A copy of an entry, to show under the box. Only the best match starts open.
-  function copyOf({ section }, place) {
+  function copyOf(section, place) {
     const copy = section.cloneNode(true);
     copy.querySelector("h3").remove();
     for (const node of copy.querySelectorAll("[id]")) node.removeAttribute("id");
@@ -113,7 +117,7 @@
 
   function announcement({ isWhole, matches }) {
     if (!matches.length) return "No entry matches.";
-    const best = fullTitle(matches[0].section);
+    const best = fullTitle(matches[0]);
     const how = isWhole ? "" : " in part";
     if (matches.length === 1) return `1 entry matches${how}: ${best}.`;
     return `${matches.length} entries match${how}. The best is: ${best}.`;
@@ -122,13 +126,13 @@
   function startBox(finder) {
     const box = finder.querySelector("textarea");
     const status = finder.querySelector("[role=status]");
-    const entries = [...document.querySelectorAll("article section:has(> h3)")].map((section) => ({
-      section,
-      quote: section.querySelector(".highlight-text pre").textContent.trim(),
-    }));
+    const quotes = [...document.querySelectorAll("article section:has(> h3)")].flatMap((section) => {
+      const lines = section.querySelector(".highlight-text pre").textContent.trim().split("\n");
+      return lines.map((quote) => ({ section, quote }));
+    });
     const show = () => {
       const isEmpty = !box.value.trim();
-      const result = find(entries, box.value);
+      const result = find(quotes, box.value);
       status.textContent = isEmpty ? "What you paste stays in this page." : announcement(result);
       finder.querySelector(".advice").hidden = isEmpty || result.matches.length > 0;
       finder.querySelector(".matches").replaceChildren(...result.matches.map(copyOf));

@@ -2,7 +2,6 @@
 
 import itertools
 import textwrap
-import traceback
 from urllib.parse import urlencode
 
 import pytest
@@ -29,8 +28,12 @@ def page(tab):
 
 @pytest.fixture(scope="module")
 def tracebacks(tmp_path_factory):
-    errors = pytorch_errors(tmp_path_factory.mktemp("errors"))
-    return {heading: "".join(traceback.format_exception(error)) for heading, error in errors.items()}
+    return pytorch_errors(tmp_path_factory.mktemp("errors"))
+
+
+@pytest.fixture(scope="module")
+def tracebacks_with_apostrophes(tmp_path_factory):
+    return pytorch_errors(tmp_path_factory.mktemp("the teams' runs (it's v2)"))
 
 
 def matches(page, text):
@@ -57,6 +60,11 @@ def coloured(text, escape):
 
 
 LOG = "iteration 100/500 | loss: 2.5E+00 | loading distributed checkpoint from /ckpt/gpt at iteration 100\n"
+REFUSED = (
+    "_pickle.UnpicklingError: Weights only load failed. This file can still be loaded.\n"
+    "WeightsUnpickler error: Unsupported global: GLOBAL argparse.Namespace was not an allowed global by default."
+)
+MEGATRON_FRAME = '  File "/opt/megatron/core/dist_checkpointing/strategies/common.py", line 48, in load_common\n'
 DISGUISES = {
     "as it is": lambda text: text,
     "torchrun": lambda text: prefixed(text, "[default3]:[rank3]: "),
@@ -73,9 +81,10 @@ DISGUISES = {
 
 
 @pytest.mark.parametrize("disguise", DISGUISES)
-def test_every_entry_is_found_first(page, tracebacks, disguise):
-    made_up = {heading: quote.replace("...", "/scratch/my run/layers.7") for heading, quote in QUOTES.items()}
-    for heading, text in [*made_up.items(), *tracebacks.items()]:
+def test_every_entry_is_found_first(page, tracebacks, tracebacks_with_apostrophes, disguise):
+    path = "/scratch/my run/layers.7"
+    made_up = [(heading, quote.replace("...", path)) for heading, quotes in QUOTES.items() for quote in quotes]
+    for heading, text in [*made_up, *tracebacks, *tracebacks_with_apostrophes]:
         assert matches(page, DISGUISES[disguise](text))[:1] == [heading]
         expect(page.locator("#error-finder").get_by_role("status")).not_to_contain_text("in part")
 
@@ -94,6 +103,12 @@ def test_every_entry_is_found_first(page, tracebacks, disguise):
             ["Missing _extra_state", "Missing key"],
         ),
         ("ERROR resume failed: invalid load key, 'v'.", ["Invalid load key v"]),
+        (
+            'Missing key(s) in state_dict: "weight". Unexpected key(s) in state_dict: "module.weight".',
+            ["Missing or unexpected keys in load_state_dict"],
+        ),
+        (REFUSED, ["Weights only load failed"]),
+        (MEGATRON_FRAME + REFUSED, ["Weights only load failed in common.pt", "Weights only load failed"]),
         # Only a part of the message.
         ("mcore_data", ["No attribute mcore_data"]),
         ("[rank1]: Central Directory", ["Failed finding central directory"]),
@@ -102,11 +117,11 @@ def test_every_entry_is_found_first(page, tracebacks, disguise):
         ("FileNotFoundError: [Errno 2] No such file or directory: '/ckpt/.metadata'", ["No .metadata"]),
         (
             "_pickle.UnpicklingError: Weights only load failed. This file can still be loaded",
-            ["Weights only load failed in common.pt", "Weights only load failed"],
+            ["Weights only load failed"],
         ),
         (
             "Unsupported global: GLOBAL omegaconf.dictconfig.DictConfig was not an allowed global by default.",
-            ["Weights only load failed", "Weights only load failed in common.pt"],
+            ["Weights only load failed"],
         ),
     ],
 )
@@ -115,16 +130,19 @@ def test_lines_and_pieces_of_lines(page, text, headings):
 
 
 def test_unrelated_errors_match_nothing_and_get_advice(page, tracebacks):
-    frames = tracebacks["Missing key"].partition("    raise RuntimeError")[0]  # through PyTorch's checkpoint code
+    frames = dict(tracebacks)["Missing key"].partition("    raise RuntimeError")[0]  # through PyTorch's checkpoint code
     for line in [
         "FileNotFoundError: [Errno 2] No such file or directory: 'data.json'\nwrote '/ckpt/__0_0.distcp'",
         "Download failed: [Errno 2] No such file or directory: '/tmp/x'",
         "ModuleNotFoundError: No module named 'megatron'",
         "AttributeError: 'NoneType' object has no attribute 'shape'",
-        'RuntimeError: Error(s) in loading state_dict for GPT:\n\tMissing key(s) in state_dict: "fc.weight".',
+        "FileNotFoundError: [Errno 2] No such file or directory: \"it's.json\"\nwrote '/ckpt/__0_0.distcp'",
+        "OSError: [Errno 22] Invalid argument",
+        "EOFError",
+        "EOFError: Ran out of input",
+        "TypeError: unsupported operand type(s) for +: 'int' and 'str'",
         "RuntimeError: Expected all tensors to be on the same device, but got cuda:0 and cpu",
         "ValueError: Expected input of shape (None, 28, 28, 1), but found 3 files",
-        "_pickle.UnpicklingError: invalid load key, '<'.",
         "KeyError: 'input_ids'",
         "    assert len(batch) == 1\nAssertionError",
         "OSError: the path /data does not exist or is not a directory",
@@ -140,8 +158,8 @@ def test_unrelated_errors_match_nothing_and_get_advice(page, tracebacks):
 
 @pytest.mark.parametrize(
     "filler",
-    [LOG, "[Errno 2] No such file or directory: 'x' Expected ) (", "1", "[1;"],
-    ids=["log", "near misses", "one number", "broken colours"],
+    [LOG, "[Errno 2] No such file or directory: 'x' Expected ) (", 'directory: "x', "1", "[1;"],
+    ids=["log", "near misses", "open quotes", "one number", "broken colours"],
 )
 def test_megabytes_take_seconds_at_most(page, filler):
     page.locator("#error-paste").evaluate("box => box.style.display = 'none'")  # time the search, not the layout
@@ -153,12 +171,12 @@ def test_megabytes_take_seconds_at_most(page, filler):
 
 def test_a_real_paste_shows_the_fix_and_announces_it(tab, tracebacks):
     tab.goto(PAGE)
-    tab.evaluate("text => navigator.clipboard.writeText(text)", tracebacks["No module named megatron"])
+    tab.evaluate("text => navigator.clipboard.writeText(text)", dict(tracebacks)["No module named megatron"])
     tab.get_by_label("Paste an error").press("ControlOrMeta+V")
     finder = tab.locator("#error-finder")
     expect(finder.get_by_role("status")).to_have_text("1 entry matches: No module named megatron (PyTorch 2.13).")
-    finder.locator(".highlight-transcript").hover()
-    finder.locator(".highlight-transcript .copybtn").click()
+    finder.locator(".highlight-transcript").first.hover()
+    finder.locator(".highlight-transcript .copybtn").first.click()
     assert tab.evaluate("navigator.clipboard.readText()").startswith("shardbook convert samples/")
     ids = tab.locator("article [id]").evaluate_all("all => all.map(node => node.id)")
     assert len(ids) == len(set(ids))

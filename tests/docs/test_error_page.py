@@ -1,4 +1,4 @@
-"""The messages of PyTorch that the error page quotes. The other tools' are provoked in tests/interop."""
+"""The error page's quotes of PyTorch and safetensors. The other tools' are provoked in tests/interop."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from error_page import PAGE, QUOTES, pytorch_errors, quoted
+from error_page import PAGE, QUOTES, assert_quoted, contains, pytorch_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 TESTS = Path(__file__).parents[1]
@@ -14,9 +14,15 @@ TESTS = Path(__file__).parents[1]
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the page quotes PyTorch 2.13")
 def test_pytorch_says_what_the_page_quotes(tmp_path):
-    for heading, error in pytorch_errors(tmp_path).items():
-        with quoted(heading):
-            raise error
+    errors = pytorch_errors(tmp_path)
+    for heading, text in errors:
+        assert_quoted(heading, text)
+    # Interop tests are satisfied by any quote of an entry, so entries with several must be provoked here.
+    several = [(heading, quote) for heading, quotes in QUOTES.items() if len(quotes) > 1 for quote in quotes]
+    for heading, quote in several:
+        assert any(contains(text, quote) for under, text in errors if under == heading), f"Nothing provokes {quote!r}"
+    endings = {text.split("header: ")[-1].strip() for under, text in errors if "deserializing" in under}
+    assert [ending for ending in endings if f"- `{ending}`" not in PAGE.read_text()] == []
 
 
 def test_every_message_on_the_page_is_provoked_by_some_test():
