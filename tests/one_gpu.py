@@ -1,4 +1,4 @@
-"""Check all that a single GPU can show, within five minutes, and print a table for docs/guide/examples.md.
+"""Check all that a single GPU can show, within five minutes, and print a table for docs/guide/gpus.md.
 
 It needs the package and this clone, and no test tools. With --rehearse the same steps run on the CPU, with gloo in
 place of NCCL. That shows that the script works, and nothing about GPUs.

@@ -14,6 +14,7 @@ import nbformat
 from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 
+from needs import USES_SAMPLES, extras_for
 from session import ROOT, SAMPLES
 
 BUILD_WHEEL = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
@@ -59,7 +60,7 @@ def _archive(folder: Path, name: str, site: Path) -> None:
 
 
 def rewrite_gallery_notebooks(app: Sphinx, env: BuildEnvironment) -> None:
-    """Jupyter knows no Sphinx roles, and would show them as they are typed."""
+    """Jupyter knows no Sphinx roles, and would show them as they are typed. Nor has it the page's note of needs."""
 
     def as_markdown(match: re.Match[str]) -> str:
         role, text, target = match.groups()
@@ -74,6 +75,10 @@ def rewrite_gallery_notebooks(app: Sphinx, env: BuildEnvironment) -> None:
         for cell in notebook.cells:
             if cell.cell_type == "markdown":
                 cell.source = ROLE.sub(as_markdown, cell.source)
+        code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+        needs = f"This notebook needs Shardbook with the extras `{','.join(extras_for(code))}`"
+        needs += ", and the guide's `samples/` in its folder." if USES_SAMPLES.search(code) else "."
+        notebook.cells[0].source += f"\n\n{needs}"
         nbformat.write(notebook, file)
 
 

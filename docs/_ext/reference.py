@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import typer
@@ -23,6 +24,11 @@ def _commands() -> dict[str, Any]:
     return typer.main.get_command(app).commands
 
 
+def print_search_terms(terms: Iterable[str]) -> None:
+    """Make this place the first result of a search for each term. Search alone would split it into common words."""
+    print("\n```{index}", *(f"! single: {term}" for term in terms), "```", sep="\n")
+
+
 def print_overview() -> None:
     summaries = [(f"[`{name}`](#{name})", command.get_short_help_str(200)) for name, command in _commands().items()]
     print_table(["Command", "What it does"], summaries)
@@ -34,6 +40,7 @@ def print_commands() -> None:
         usage = " ".join(command.collect_usage_pieces(command.context_class(command))).replace("{", "").replace("}", "")
         print(f"## {name}\n\n**`shardbook {name} {usage}`**\n\n{_as_markdown(command.help)}")
         visible = [parameter for parameter in command.params if not parameter.hidden]
+        print_search_terms(spelling for parameter in visible for spelling in parameter.opts if spelling[:2] == "--")
         print_table(["Argument", "Meaning"], [_describe(parameter, command) for parameter in visible])
         examples = ", ".join(f"{{doc}}`/{page}`" for page in pages_running(name)[:MOST_LINKS])
         print(f"In Python: {{py:func}}`shardbook.{name}`. Examples: {examples}.\n")

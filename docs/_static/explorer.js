@@ -133,7 +133,7 @@ function summary(moves) {
     return `${start} ${writing}. These values go to loading ${partners}.`;
   }
   const chunks = distinct(moves.map((move) => move.box));
-  return `${start} It reads from ${count(chunks.length, "stored chunk")}, with ${total(chunks)} values in all, written by saving ${partners}.`;
+  return `${start} It reads those values out of ${count(chunks.length, "stored chunk")} (${total(chunks)} values), written by saving ${partners}.`;
 }
 
 function table(moves) {

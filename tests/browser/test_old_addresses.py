@@ -29,8 +29,7 @@ def test_old_addresses(tab, site_folder, page):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("guide/gpus.html", "guide/examples.html#gpus"),
-        ("guide/gpus.html#check-your-gpu", "guide/examples.html#check-your-gpu"),
+        ("guide/async-io.html#two-settings", "guide/performance.html#two-settings"),
         ("guide/async-io.html", "guide/performance.html#tune-reading-and-writing"),
         ("guide/checkpoint-locations.html", "guide/clusters.html#where-converted-models-are-kept"),
         ("guide/examples.html#versions", "guide/install.html#versions"),

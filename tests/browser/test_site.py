@@ -76,6 +76,15 @@ def test_search(tab, words, page):
 
 
 @pytest.mark.parametrize(
+    ("words", "page"),
+    [("--no-optimizer", "commands"), ("--max-shard-size", "commands"), ("Llama 3", "supported-models")],
+)
+def test_a_flag_or_a_model_is_the_first_result(tab, words, page):
+    tab.goto(f"search.html?q={words}")
+    expect(tab.locator("#search-results li a").first).to_have_attribute("href", re.compile(page))
+
+
+@pytest.mark.parametrize(
     ("page", "language", "copied"),
     [
         ("guide/install", "transcript", r"shardbook convert samples/\S+ qwen3 --to hf --overwrite\nls qwen3"),
@@ -138,6 +147,7 @@ def test_gallery_entries_have_thumbnails_downloads_and_provenance(tab):
             download = tab.locator(f"a.download[href$='{suffix}']").evaluate("link => link.href")
             assert "shardbook" in tab.request.get(download).text()
         assert not re.search(r":\w+:`", tab.request.get(download).text()), f"the notebook of {address} has a role"
+        assert "This notebook needs Shardbook with the extras `" in tab.request.get(download).text()
 
 
 def test_links_in_gallery_code_look_like_links(tab):
