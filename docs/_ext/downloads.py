@@ -36,7 +36,7 @@ def source_files(scratch: Path) -> list[str]:
         subprocess.run(["git", "init", "-q", "--bare", git_folder], check=True)
     command = ["git", "--git-dir", git_folder, "--work-tree", ROOT, "ls-files", "-z", *options]
     listed = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
-    return [name for name in listed if (ROOT / name).is_file()]
+    return [name for name in listed if name and os.path.lexists(ROOT / name)]
 
 
 def pack(app: Sphinx, error: Exception | None) -> None:
@@ -47,7 +47,7 @@ def pack(app: Sphinx, error: Exception | None) -> None:
         source = Path(scratch, name)
         for file in source_files(Path(scratch)):
             (source / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / file, source / file)
+            shutil.copy(ROOT / file, source / file, follow_symlinks=False)
         _archive(source, name, app.outdir)
         _archive(source / SAMPLES.relative_to(ROOT), "samples", app.outdir)
         command = [sys.executable, "-c", BUILD_WHEEL, app.outdir]
@@ -56,7 +56,12 @@ def pack(app: Sphinx, error: Exception | None) -> None:
 
 def _archive(folder: Path, name: str, site: Path) -> None:
     with tarfile.open(site / f"{name}.tar.gz", "w:gz") as archive:
-        archive.add(folder, name, filter=lambda member: member.replace(uid=0, gid=0, uname="", gname=""))
+        archive.add(folder, name, filter=_without_owner)
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member
 
 
 def rewrite_gallery_notebooks(app: Sphinx, env: BuildEnvironment) -> None:

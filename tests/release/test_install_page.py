@@ -59,4 +59,4 @@ def test_the_source_archive_installs_and_holds_what_a_clone_holds(folder, monkey
     assert f'{source.as_uri()}"' in origin.read_text()
     tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")[:-1]
     with tarfile.open(f"{source}.tar.gz") as archive:
-        assert {member.name.partition("/")[2] for member in archive if member.isfile()} == set(tracked)
+        assert {member.name.partition("/")[2] for member in archive if not member.isdir()} == set(tracked)
