@@ -104,7 +104,7 @@ html_math_renderer = "mathml"  # MathJax would come from a CDN
 html_show_copyright = False
 html_copy_source = False
 copybutton_exclude = ".gp, .printed"  # copy the code, without prompts and output
-copybutton_selector = "div:not(.output, .sphx-glr-script-out) > div.highlight > pre"
+copybutton_selector = "div:not(.output, .output_area, .sphx-glr-script-out) > div.highlight > pre"
 
 linkcheck_timeout = 30
 linkcheck_retries = 2

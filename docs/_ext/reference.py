@@ -26,7 +26,7 @@ def _commands() -> dict[str, Any]:
 
 def print_search_terms(terms: Iterable[str]) -> None:
     """Make this place the first result of a search for each term. Search alone would split it into common words."""
-    print("\n```{index}", *(f"! single: {term}" for term in terms), "```", sep="\n")
+    print("\n```{eval-rst}\n.. index::", *(f"   ! {term}" for term in terms), "```", sep="\n")
 
 
 def print_overview() -> None:
@@ -49,7 +49,7 @@ def print_commands() -> None:
 def _describe(parameter: Any, command: Any) -> tuple[str, str]:
     record = parameter.get_help_record(command.context_class(command))
     spelling, meaning = record or (parameter.name.upper(), "")
-    return f"`{spelling.removesuffix(' <str>')}`", _as_markdown(meaning)
+    return f"`{spelling.partition(' <')[0]}`", _as_markdown(meaning)
 
 
 def _as_markdown(help_text: str) -> str:

@@ -104,18 +104,19 @@ def convert(
     src: Annotated[str, argument("SRC", "A checkpoint of any format, or a Hugging Face hub name.")],
     to: Annotated[str, option("FORMAT", "The format to write, such as hf, megatron_lm, torch_dist, nemo or peft.")],
     dst: Annotated[str | None, argument("DST", "The output. By default, under $NRL_MEGATRON_CHECKPOINT_DIR.")] = None,
-    tp: Annotated[int | None, option("N", "Tensor-parallel size, such as that of a .nemo's rank files.")] = None,
-    pp: Annotated[int | None, option("N", "Pipeline-parallel size, likewise.")] = None,
-    ep: Annotated[int | None, option("N", "Expert-parallel size that is to resume the optimizer state.")] = None,
+    tp: Annotated[int | None, option("N", "The output's tensor-parallel size, as for a .nemo's rank files.")] = None,
+    pp: Annotated[int | None, option("N", "The output's pipeline-parallel size.")] = None,
+    ep: Annotated[int | None, option("N", "The expert-parallel size of the job that will load the optimizer.")] = None,
     dtype: Annotated[str | None, option("D", "Cast the weights to bfloat16, float16, float32 or float64.")] = None,
     no_optimizer: Annotated[bool, flag("--no-optimizer", "Leave the optimizer state out.")] = False,
     adapter: Annotated[str | None, option("PATH", "A LoRA to merge into the weights.")] = None,
     select: Annotated[
-        list[str] | None, option("PATTERN", "Keep only the tensors whose names fit, such as 'ema.*'. May be repeated.")
+        list[str] | None,
+        option("PATTERN", "Keep only the tensors whose names match, such as `ema.*`. May be repeated."),
     ] = None,
     rename: Annotated[list[str] | None, option("OLD=NEW", "Replace a part of the names. May be repeated.")] = None,
     config: Annotated[
-        str | None, option("FILE", "A Hugging Face config.json, for what the checkpoint does not say.")
+        str | None, option("FILE", "A Hugging Face config.json, with settings that the checkpoint lacks.")
     ] = None,
     tokenizer: Annotated[str | None, option("PATH", "A tokenizer file or folder to pack.")] = None,
     family: Family = None,
@@ -157,10 +158,10 @@ def average(
     sources: Annotated[list[str] | None, argument("SRC", "Checkpoints of one model, in any formats.")] = None,
     output: Annotated[str | None, option("DST", "Where to write.", "-o", "--output")] = None,
     checkpoint_dir: Annotated[
-        str | None, option("DIR", "Average a run's checkpoints.", "--checkpoint_dir", "--checkpoint-dir")
+        str | None, option("DIR", "Average checkpoints from this run folder.", "--checkpoint_dir", "--checkpoint-dir")
     ] = None,
     name_prefix: Annotated[
-        str | None, option("NAME", "Write DIR/NAME-averaged.", "--name_prefix", "--name-prefix")
+        str | None, option("NAME", "Name the output DIR/NAME-averaged.", "--name_prefix", "--name-prefix")
     ] = None,
     steps: Annotated[list[int] | None, option("N ...", "Use these steps of the run.")] = None,
     last: Annotated[int | None, option("N", "Use the newest N steps of the run.")] = None,
@@ -197,7 +198,7 @@ def quantize(
     to: Annotated[str, option("FORMAT", "qnemo for TensorRT-LLM, or hf for transformers and vLLM.")] = "qnemo",
     tp: Annotated[int, option("N", "The tensor-parallel size of a .qnemo.")] = 1,
     pp: Annotated[int, option("N", "The pipeline-parallel size of a .qnemo.")] = 1,
-    calibration: Annotated[str | None, option("FILE", f"{_TEXT} Only int8_wo can do without.")] = None,
+    calibration: Annotated[str | None, option("FILE", f"{_TEXT} Optional only for int8_wo.")] = None,
     samples: Samples = 64,
     sequence_length: Length = None,
     tokenizer: Tokenizer = None,
@@ -208,7 +209,7 @@ def quantize(
         str, option("NAME", "compensated, which is more accurate, or nearest, which is quicker.")
     ] = "compensated",
     dtype: Annotated[
-        str | None, option("D", "For unquantized tensors. Default: bfloat16 if the source is, else float16.")
+        str | None, option("D", "The dtype of unquantized tensors. Default: bfloat16 if the source is, else float16.")
     ] = None,
     device: Device = None,
     compress: Annotated[bool, flag("--compress", "Write a .qnemo as a gzip tar, not a folder.")] = False,
