@@ -8,6 +8,7 @@ import doctest
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Reading:
     """The state of the page being read."""
 
     source = ""
+    missing_modules: Sequence[str] = ()
     session: Session | None = None
     last_output: str | None = None
 
@@ -72,7 +74,7 @@ class Example(SphinxDirective):
         try:
             # What the reader sees must run with only the extras that the page names.
             is_visible = "hide" not in self.options and self.name != "computed"
-            page.call("hide", missing_modules(page.source) if is_visible else [])
+            page.call("hide", page.missing_modules if is_visible else [])
             shown = self.execute(source)
             page.call("hide", [])
             shown = ([] if "hide" in self.options else shown) + self.figures()
@@ -189,6 +191,7 @@ class NotExecuted(SphinxDirective):
 def start_page(app: Sphinx, docname: str, source: list[str]) -> None:
     page.close()
     page.source = source[0]
+    page.missing_modules = missing_modules(page.source)
 
 
 def finish_page(app: Sphinx, doctree: nodes.document) -> None:

@@ -1,5 +1,6 @@
 """Keeps old addresses working. ``docs/moved.toml`` says where each page or section went."""
 
+import functools
 import json
 import tomllib
 from collections import defaultdict
@@ -23,6 +24,7 @@ FORWARD = """
 """
 
 
+@functools.cache
 def moves(app: Sphinx) -> dict[str, dict[str, str]]:
     """For each old page, the address to go to from each of its sections. The page as a whole has the key ``""``."""
     file = app.srcdir / "moved.toml"
