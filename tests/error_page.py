@@ -21,7 +21,7 @@ QUOTES = {heading: block.splitlines() for heading, block in BLOCKS}
 
 def contains(message, quote):
     """Whether the message contains the quote, in which ``...`` matches anything."""
-    pattern = ".*".join(re.escape(part.strip()) for part in quote.split("..."))
+    pattern = ".*".join(map(re.escape, quote.split("...")))
     return bool(re.search(pattern, " ".join(str(message).split())))
 
 

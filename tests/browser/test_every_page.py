@@ -45,6 +45,13 @@ def test_page(tab, any_page, width, origin, site_folder):
     assert undescribed_pictures(tab) == []
 
 
+def test_page_fits_a_small_phone(tab, any_page):
+    visit(tab, any_page, 375)
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 375
+    # The theme clips what overflows, so also look for content that is out of reach.
+    assert tab.locator("article").evaluate("node => node.scrollWidth - node.clientWidth") <= 16
+
+
 @pytest.mark.parametrize("width", [800, 1100, 1400, 1920])
 @pytest.mark.parametrize("page", ["guide/introduction.html", "guide/averaging.html", "guide/quantized.html"])
 def test_wide_output_fits_at_other_desktop_widths(tab, page, width):

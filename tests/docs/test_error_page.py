@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from error_page import PAGE, QUOTES, assert_quoted, contains, pytorch_errors
+from corpus import case
+from error_page import PAGE, QUOTES, assert_quoted, contains, pytorch_errors, quoted
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 TESTS = Path(__file__).parents[1]
@@ -23,6 +24,18 @@ def test_pytorch_says_what_the_page_quotes(tmp_path):
         assert any(contains(text, quote) for under, text in errors if under == heading), f"Nothing provokes {quote!r}"
     endings = {text.split("header: ")[-1].strip() for under, text in errors if "deserializing" in under}
     assert [ending for ending in endings if f"- `{ending}`" not in PAGE.read_text()] == []
+
+
+def test_single_files_in_every_supported_pytorch(tmp_path):
+    ckpt, file = case("nemo", "ckpt_last") / "checkpoint.ckpt", tmp_path / "file"
+    with quoted("Weights only load failed"):
+        torch.load(ckpt)
+    file.write_bytes(ckpt.read_bytes()[:2000])
+    with quoted("Failed finding central directory"):
+        torch.load(file)
+    file.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with quoted("Invalid load key v"):
+        torch.load(file, weights_only=False)
 
 
 def test_every_message_on_the_page_is_provoked_by_some_test():
